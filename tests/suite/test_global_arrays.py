@@ -33,6 +33,12 @@ def moves_added_by_xla(compiled):
     return [line for line in lines if not re.search(r'op_name="[^"]*all_(gather|to_all)"', line)]
 
 
+def compile_unmerged(function, *arguments):
+    """On a GPU, XLA would merge all-gathers, which loses the names that tell whose they are."""
+    options = {"xla_gpu_all_gather_combine_threshold_bytes": 0}
+    return jit(function).lower(*arguments).compile(options)
+
+
 @functools.cache
 def jax_gathers_at_partial_shard_maps(mesh):
     """jax 0.10.2 does so along the Explicit axes that a `shard_map` is not over."""
@@ -43,7 +49,7 @@ def jax_gathers_at_partial_shard_maps(mesh):
 
 def run(mesh, function, *arguments, is_partial=False):
     with jax.set_mesh(mesh):
-        compiled = jit(function).lower(*arguments).compile()
+        compiled = compile_unmerged(function, *arguments)
         moves = moves_added_by_xla(compiled)
         assert moves == [] or (is_partial and jax_gathers_at_partial_shard_maps(mesh))
         return compiled(*arguments)
@@ -146,7 +152,7 @@ def test_auto_axes_that_are_not_named_are_gathered(backend):
     ids = place(np.zeros((mesh.size, 1), np.int32), mesh, P(TOKENS))
     plan = functools.partial(jax_ep.plan, num_experts=mesh.size, axis_name="ep", backend=backend)
     with jax.set_mesh(mesh):
-        compiled = jit(plan).lower(ids).compile()
+        compiled = compile_unmerged(plan, ids)
     assert any("all-gather" in line for line in moves_added_by_xla(compiled))
     assert_close(compiled(ids).group_sizes, np.bincount([0] * mesh.size, minlength=mesh.size))
 
