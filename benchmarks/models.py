@@ -81,11 +81,15 @@ def swiglu(params: Any, rows: Array, sizes: Array, matmul: Callable[..., Array] 
     return matmul(jax.nn.silu(gate) * up, params[1], sizes)
 
 
+def plan(ids: Array, **options: Any) -> jax_ep.Plan:
+    return jax_ep.plan(ids, num_experts=count_experts(), axis_name="ep", backend="cuda", **options)
+
+
 def by_hand(params: Any, x: Array, ids: Array, weights: Array, **options: Any) -> Array:
     """The three calls, which drop what does not fit."""
-    plan = jax_ep.plan(ids, num_experts=count_experts(), axis_name="ep", backend="cuda", **options)
-    rows = swiglu(params, jax_ep.dispatch(x, plan, zero_tail=False), plan.group_sizes)
-    return jax_ep.combine(rows, plan, weights, zero_tail=False)
+    routes = plan(ids, **options)
+    rows = swiglu(params, jax_ep.dispatch(x, routes, zero_tail=False), routes.group_sizes)
+    return jax_ep.combine(rows, routes, weights, zero_tail=False)
 
 
 def dropless(params: Any, x: Array, ids: Array, weights: Array, **options: Any) -> Array:

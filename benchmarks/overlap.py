@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 import jax_ep
 from benchmarks import models
@@ -24,17 +24,29 @@ SETTINGS: dict[str, dict[str, Any]] = {
 }
 
 
-def in_halves(params: Any, *arrays: Array) -> Array:
-    halves = zip(*(jnp.split(array, 2) for array in arrays), strict=True)
-    return jnp.concatenate([models.by_hand(params, *half) for half in halves])
+def in_halves(params: Any, x: Array, ids: Array, weights: Array) -> Array:
+    """One half travels while the other is with its experts. The barriers pair them up."""
+    xs, weights_of = jnp.split(x, 2), jnp.split(weights, 2)
+    plans = [models.plan(half) for half in jnp.split(ids, 2)]
+
+    def compute(half: int, rows: Array) -> Array:
+        return models.swiglu(params, rows, plans[half].group_sizes)
+
+    def combine(half: int, rows: Array) -> Array:
+        return jax_ep.combine(rows, plans[half], weights_of[half], zero_tail=False)
+
+    a = jax_ep.dispatch(xs[0], plans[0], zero_tail=False)
+    a, b, plans = lax.optimization_barrier((a, xs[1], plans))
+    a, b = lax.optimization_barrier((compute(0, a), jax_ep.dispatch(b, plans[1], zero_tail=False)))
+    b, a = lax.optimization_barrier((compute(1, b), combine(0, a)))
+    return jnp.concatenate([a, combine(1, b)])
 
 
 def run(model: models.Model) -> None:
     programs = []
     for settings in SETTINGS.values():
         jax_ep.initialize(jax_ep.Config(**settings))
-        lowered = model.lower(in_halves)
-        programs.append(lowered.compile({"xla_gpu_enable_latency_hiding_scheduler": True}))
+        programs.append(model.lower(in_halves).compile())
     jax_ep.initialize(jax_ep.Config())
     arguments = model.draw()
     for program in programs[1:]:

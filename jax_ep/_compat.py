@@ -11,6 +11,8 @@ from jax._src.interpreters import batching, mlir
 from jax.core import ShapedArray
 from jax.experimental import compute_on
 from jax.extend.core import Primitive
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import ad
 from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 from jax.typing import DTypeLike
@@ -90,7 +92,21 @@ def lower_on_communication_stream(
     placed = region(
         call, compute_type="gpu_stream:collective", out_memory_spaces=jax.memory.Space.Device
     )
+    _summon_scheduler()
     return lower_fun(placed)(ctx, *operands)
+
+
+def _summon_scheduler() -> None:
+    """Emits a call that does nothing, with a hint for XLA's latency-hiding scheduler.
+
+    In jax 0.11 that scheduler skips a computation that has neither a collective nor a hint.
+    """
+    nothing = ir.RankedTensorType.get([1], ir.IntegerType.get_signless(8))
+    call = stablehlo.CustomCallOp(
+        [nothing], [], "AllocateBuffer", has_side_effect=ir.BoolAttr.get(True)
+    )
+    hint = {"scheduler_hint": ir.StringAttr.get("force_delay")}
+    call.attributes["mhlo.frontend_attributes"] = ir.DictAttr.get(hint)
 
 
 # Carries a lowering rule through a transformation that needs a function to trace.

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import lax
 
 import jax_ep
 from tests.harness import (
@@ -111,11 +112,15 @@ def test_settings_change_no_bit(backend, configure):
         assert_same_bits(passes(*arguments), wanted)
 
 
+def skip_without_overlap(backend):
+    if backend != "cuda" or jax.default_backend() != "gpu" or jax.__version_info__ < (0, 11, 1):
+        pytest.skip("overlap needs the kernels, a GPU and jax 0.11.1")
+
+
 @pytest.mark.parametrize("commands", ["", "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,COLLECTIVES"])
 @pytest.mark.parametrize("hides_latency", [False, True])
 def test_overlapping_micro_batches_changes_no_bit(backend, configure, hides_latency, commands):
-    if backend != "cuda" or jax.default_backend() != "gpu" or jax.__version_info__ < (0, 11, 1):
-        pytest.skip("overlap needs the kernels, a GPU and jax 0.11.1")
+    skip_without_overlap(backend)
     ranks = Ranks.all(backend)
     random = np.random.default_rng(0)
     ids = [ranks.place(draw_ids(random, ranks, 256, 4, 2 * ranks.size)) for _ in "ABC"]
@@ -144,6 +149,24 @@ def test_overlapping_micro_batches_changes_no_bit(backend, configure, hides_late
     assert '_xla_stream_annotation="collective"' in main
     for results in [step(ids, xs) for _ in range(20)]:
         assert_same_bits(results, wanted)
+
+
+def test_overlapping_work_is_scheduled_during_an_exchange(backend, configure):
+    """The work frees memory, so a scheduler that only saves memory would do it first."""
+    skip_without_overlap(backend)
+    configure(overlap=True)
+    ranks = Ranks.all(backend)
+
+    def step(ids, x):
+        x, copies, plan = lax.optimization_barrier((x, x.repeat(9, 0), ranks.plan(ids, ranks.size)))
+        return copies.max(axis=1), jax_ep.dispatch(x, plan)
+
+    arrays = np.zeros((ranks.size, 64, 2), np.int32), np.ones((ranks.size, 64, 512), np.float32)
+    lowered = jax.jit(ranks.shard(step)).lower(*map(ranks.place, arrays))
+    compiled = lowered.compile({"xla_gpu_enable_latency_hiding_scheduler": True})
+    schedule = compiled.as_text().split("\nENTRY ")[1]
+    start, done = (schedule.rindex(f" call-{end}(") for end in ("start", "done"))
+    assert '/reduce_max"' in schedule[start:done]
 
 
 @pytest.mark.parametrize("num_tokens", [1, 15, 17, 4095])
