@@ -1,12 +1,8 @@
-"""Clocks, and the MPS daemon that lets several processes use one GPU at the same time."""
+"""Times calls by the host's clock."""
 
-import contextlib
-import os
 import statistics
-import subprocess
-import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -33,18 +29,3 @@ def in_turns(
 
     times = [list(map(run, functions)) for _ in range(1 + runs)]
     return [statistics.median(column) for column in zip(*times[1:], strict=True)]
-
-
-@contextlib.contextmanager
-def mps() -> Iterator[dict[str, str]]:
-    """Runs a private daemon, and yields the variables that make a process its client."""
-    with tempfile.TemporaryDirectory() as pipes, tempfile.TemporaryDirectory() as logs:
-        variables = {"CUDA_MPS_PIPE_DIRECTORY": pipes, "CUDA_MPS_LOG_DIRECTORY": logs}
-        environment = os.environ | variables
-        subprocess.run(["nvidia-cuda-mps-control", "-d"], env=environment, check=True)
-        try:
-            yield variables
-        finally:
-            subprocess.run(
-                ["nvidia-cuda-mps-control"], input=b"quit\n", env=environment, check=True
-            )

@@ -1,6 +1,7 @@
-"""The command line: `python -m jax_ep demo` and `python -m jax_ep doctor`."""
+"""The command line: `python -m jax_ep demo`, `doctor` and `selftest`."""
 
 import argparse
+import functools
 import json
 import os
 import pathlib
@@ -14,8 +15,9 @@ from jax_ep import CommunicationError, Config, __version__, demo, launch
 from jax_ep.doctor import report, text, watch
 from jax_ep.network import sysfs
 from jax_ep.runtime import quantities, rdma
+from jax_ep.selftest import cluster, hosts, options, task
 
-MAX_PROCESSES = 64
+MAX_PROCESSES = cluster.MAX_LOCAL_PROCESSES
 
 
 class _Parser(argparse.ArgumentParser):
@@ -84,7 +86,104 @@ def _make_parser() -> argparse.ArgumentParser:
         metavar="SECONDS",
         help="instead, measure the traffic on each bond slave and NIC for this long",
     )
+
+    command = commands.add_parser(
+        "selftest",
+        help="run the distributed tests and the benchmarks, on this host or across a cluster",
+        description="Runs the distributed tests and then the benchmarks, with one process for each "
+        "GPU. Start it once for this host, or as every task of srun or mpirun.",
+    )
+    _add_work_options(command.add_argument_group("what to run").add_argument)
+    _add_job_options(command.add_argument_group("where, and for how long").add_argument)
     return parser
+
+
+def _add_work_options(add: Callable[..., object]) -> None:
+    add(
+        "--only",
+        nargs="+",
+        metavar="PART",
+        help="suite, benchmarks, or the names of benchmarks such as training (default: all)",
+    )
+    add("--quick", action="store_true", help="a few tests of every operation, and one benchmark")
+    add("-k", default="", metavar="EXPRESSION", help="choose tests by name, as in pytest")
+    add(
+        "--backend",
+        choices=["cuda", "xla"],
+        help="test this one alone (default: both on GPUs, and otherwise xla)",
+    )
+    add(
+        "--ranks-per-domain",
+        type=_typed(quantities.read_count),
+        metavar="N",
+        help="force NVLink domains of this size on the tests",
+    )
+    add("--models", nargs="+", metavar="MODEL", help="for the benchmarks of a layer (default: all)")
+
+
+def _add_job_options(add: Callable[..., object]) -> None:
+    seconds = {"type": _typed(quantities.read_seconds), "metavar": "TIME"}
+    add(
+        "--processes",
+        type=_typed(quantities.whole_number(1, 2**20)),
+        metavar="N",
+        help="the number of ranks, all on this host unless --coordinator is given (default: one "
+        "for each task of srun or mpirun, or else for each GPU, or else 2 on CPU)",
+    )
+    add(
+        "--coordinator",
+        type=_typed(cluster.read_address),
+        metavar="HOST:PORT",
+        help="where rank 0 listens (default: as JAX detects it)",
+    )
+    add(
+        "--process-id",
+        type=_typed(quantities.whole_number(0, 2**20)),
+        metavar="RANK",
+        help="this task's rank, if neither srun nor mpirun started it",
+    )
+    add(
+        "--log-dir",
+        type=lambda typed: pathlib.Path(os.path.expanduser(typed)),
+        metavar="DIR",
+        help="where each host keeps its ranks' logs (default: a new temporary folder)",
+    )
+    defaults = options.Options()
+    add("--timeout", **seconds, default=defaults.timeout_s, help="for the whole run, such as 30min")
+    add(
+        "--hang-timeout",
+        **seconds,
+        default=defaults.hang_timeout_s,
+        help="for one test, or one figure of a benchmark (default: %(default)g s)",
+    )
+    add(
+        "--start-timeout",
+        **seconds,
+        default=defaults.start_timeout_s,
+        help="for all ranks to start and connect (default: %(default)g s)",
+    )
+
+
+def _plan_selftest(arguments: argparse.Namespace) -> Callable[[], int]:
+    """Raises ValueError, before anything starts, if the arguments do not fit together."""
+    chosen = options.Options(
+        parts=options.choose_parts(arguments.only, arguments.quick),
+        models=options.choose_models(arguments.models),
+        keywords=arguments.k,
+        is_quick=arguments.quick,
+        backend=arguments.backend,
+        ranks_per_domain=arguments.ranks_per_domain,
+        timeout_s=arguments.timeout,
+        hang_timeout_s=arguments.hang_timeout,
+        start_timeout_s=arguments.start_timeout,
+        log_directory=arguments.log_dir,
+    )
+    host = hosts.describe()
+    given = arguments.coordinator, arguments.processes, arguments.process_id
+    place = cluster.find(*given, num_gpus=len(host.gpus))
+    if (chosen.ranks_per_domain or 0) > place.size:
+        raise ValueError(f"--ranks-per-domain must be at most the number of ranks, {place.size}")
+    return functools.partial(task.run, chosen, place, host)
 
 
 def _run_demo(num_processes: int | None, num_steps: int) -> int:
@@ -118,9 +217,13 @@ def main(argv: list[str] | None = None) -> int:
                 print(_run_doctor(arguments))
                 return 0
             Config()
+            if arguments.command == "selftest":
+                run = _plan_selftest(arguments)
+            else:
+                run = functools.partial(_run_demo, arguments.processes, arguments.steps)
         except ValueError as error:
             parser.error(str(error))
-        return _run_demo(arguments.processes, arguments.steps)
+        return run()
     except CommunicationError as error:
         parser.exit(1, f"jax_ep: {error}\n")
     except KeyboardInterrupt:

@@ -3,17 +3,20 @@
 import contextlib
 import os
 import pathlib
+import shutil
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import IO, Any
 
 import jax
 
 _JOB_VARIABLE = "_JAX_EP_LOCAL_JOB"
+_MPS_CONTROL, _MPS_S = "nvidia-cuda-mps-control", 60
 _output_lock = threading.Lock()
 
 
@@ -48,9 +51,7 @@ def run(
         timeout_s: When to kill all processes.
         grace_s: How long the others may go on after one has failed.
     """
-    with socket.socket() as placeholder:
-        placeholder.bind(("127.0.0.1", 0))
-        port = placeholder.getsockname()[1]
+    port = find_port()
     with contextlib.ExitStack() as cleanup:
         processes = []
         for rank in range(num_processes):
@@ -85,25 +86,64 @@ def _relay(pipe: IO[str], sink: IO[str]) -> None:
                 print(line.removesuffix("\n"), file=sink, flush=True)
 
 
+def find_port() -> int:
+    """One that is free on all of this host's addresses."""
+    with socket.socket() as placeholder:
+        placeholder.bind(("", 0))
+        return placeholder.getsockname()[1]
+
+
 def _variables(port: int, rank: int, num_processes: int, num_gpus: int) -> dict[str, str]:
-    variables = {
-        _JOB_VARIABLE: f"{port} {rank} {num_processes} {num_gpus}",
-        "PYTHONUNBUFFERED": "1",
-    }
+    variables = device_variables(rank, has_gpu=num_gpus > 0, is_shared=num_processes > num_gpus)
+    return variables | {_JOB_VARIABLE: f"{port} {rank} {num_processes} {num_gpus}"}
+
+
+def device_variables(
+    rank: int, *, has_gpu: bool, is_shared: bool, is_on_one_host: bool = True
+) -> dict[str, str]:
+    """For a process with one device: a CPU device, a GPU, or a GPU that other ranks use too."""
+    variables = {"PYTHONUNBUFFERED": "1"}
     # At JAX's default level, some versions warn at length about the coordinator's ordinary exit.
     if os.environ.get("TF_CPP_MIN_LOG_LEVEL") == "1":
         variables["TF_CPP_MIN_LOG_LEVEL"] = "2"
-    if num_gpus == 0:
+    if not has_gpu:
         return variables | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "1"}
-    if num_processes <= num_gpus:
+    if not is_shared:
         return variables
     # NCCL refuses two ranks on one GPU unless it takes them for different hosts.
-    return variables | {
-        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
-        "NCCL_HOSTID": f"jax_ep-{rank}",
-        "NCCL_SOCKET_IFNAME": "lo",
-        "NCCL_IB_DISABLE": "1",
-    }
+    variables |= {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "NCCL_HOSTID": f"jax_ep-{rank}"}
+    if is_on_one_host:
+        variables |= {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+    return variables
+
+
+@contextlib.contextmanager
+def mps() -> Iterator[dict[str, str]]:
+    """Runs a private MPS daemon, and yields the variables that make a process its client.
+
+    Without one, processes on the same GPU take turns, and each exchange waits for all their turns.
+    """
+    if shutil.which(_MPS_CONTROL) is None:
+        raise FileNotFoundError(
+            f"ranks that share a GPU need {_MPS_CONTROL}, which is not on PATH. "
+            "Install it, or start one rank for each GPU"
+        )
+    folder = tempfile.mkdtemp(prefix="mps")
+    variables = {"CUDA_MPS_PIPE_DIRECTORY": folder, "CUDA_MPS_LOG_DIRECTORY": folder}
+    options: dict[str, Any] = {"env": os.environ | variables, "start_new_session": True}
+    # Its input ends when this process does, even by SIGKILL.
+    script = f'read _; echo quit | {_MPS_CONTROL}; rm -rf "$CUDA_MPS_PIPE_DIRECTORY"'
+    undertaker = subprocess.Popen(["sh", "-c", script], stdin=subprocess.PIPE, **options)
+    try:
+        subprocess.run([_MPS_CONTROL, "-d"], check=True, timeout=_MPS_S, **options)
+        # A client numbers the daemon's GPUs from 0, whichever those are.
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+        if all(map(str.isdecimal, visible)):
+            variables["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, range(len(visible))))
+        yield variables
+    finally:
+        with contextlib.suppress(subprocess.TimeoutExpired):  # It waits for its last client.
+            undertaker.communicate(timeout=_MPS_S)
 
 
 def join(**options: Any) -> bool:

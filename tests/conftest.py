@@ -54,7 +54,7 @@ def pytest_configure(config):
         os.environ["JAX_EP_RANKS_PER_NVLINK_DOMAIN"] = size
         config.addinivalue_line("filterwarnings", "ignore:jax_ep. ranks_per_nvlink_domain")
         warnings.filterwarnings("ignore", "jax_ep. ranks_per_nvlink_domain")
-    if not launch.join():
+    if not (jax.distributed.is_initialized() or launch.join()):
         jax.config.update("jax_num_cpu_devices", 8)
     jax.config.update("jax_default_matmul_precision", "highest")
     if config.getoption("one_process"):

@@ -1,6 +1,5 @@
 """Jobs of several processes: on the GPUs if there are any, and otherwise on CPU."""
 
-import contextlib
 import os
 import pathlib
 import re
@@ -11,7 +10,6 @@ import sys
 import jax
 import pytest
 
-from benchmarks import timing
 from jax_ep import launch
 
 NUM_GPUS = jax.device_count() if jax.default_backend() == "gpu" else 0
@@ -47,24 +45,26 @@ in_any_domains = pytest.mark.parametrize("domain_size", [None, 1, 2] if NUM_GPUS
 
 
 @pytest.mark.parametrize(("num_processes", "domain_size"), ON_GPU if NUM_GPUS else [(2, None)])
-def test_the_suite(job, num_processes, domain_size):
-    arguments = ["pytest", "tests/suite", "-x", "-q", "-p", "no:cacheprovider"]
+def test_the_suite(tmp_path, num_processes, domain_size):
+    command = [sys.executable, "-m", "jax_ep", "selftest", "--only=suite", "--timeout=30min"]
+    command += [f"--processes={num_processes}", f"--log-dir={tmp_path}"]
+    environment = dict(os.environ)
     if not NUM_GPUS:  # Sweeps, for which the xla backend needs no second process.
         sweeps = "any_hidden_size or any_routing or any_top_k or token_counts or calls_agree_too"
         sweeps += " or test_transformations or moe_and_its"
-        arguments += ["-k", f"not ({sweeps} or (with_a_dense_layer and _of_))"]
+        command += ["--backend=xla", "-k", f"not ({sweeps} or (with_a_dense_layer and _of_))"]
+        # Compiling is most of the time on CPU, and other runs test the optimised code.
+        flags = f"{os.environ.get('XLA_FLAGS', '')} --xla_backend_optimization_level=0"
+        environment["XLA_FLAGS"] = flags.strip()
     if domain_size:
-        arguments += ["--backend=cuda", f"--ranks-per-domain={domain_size}"]
-    # Compiling is most of the time on CPU, and other runs test the optimised code.
-    flags = f"{os.environ.get('XLA_FLAGS', '')} --xla_backend_optimization_level=0"
-    environment = {} if NUM_GPUS else {"XLA_FLAGS": flags.strip()}
-    with contextlib.ExitStack() as stack:
-        # Otherwise processes on one GPU take turns, and the longest tests take too long.
-        if 0 < NUM_GPUS < num_processes and "CUDA_MPS_PIPE_DIRECTORY" not in os.environ:
-            environment |= stack.enter_context(timing.mps())
-        statuses, logs = job(num_processes, *arguments, timeout_s=1800, environment=environment)
-    assert statuses == [0] * num_processes
-    assert all(re.search(r"\d\d passed", log) for log in logs)
+        command += ["--backend=cuda", f"--ranks-per-domain={domain_size}"]
+    result = subprocess.run(command, stdout=subprocess.PIPE, text=True, env=environment)
+    print(result.stdout)
+    assert result.returncode == 0
+    assert re.search(r"\d\d passed, 0 failed", result.stdout)
+    assert result.stdout.endswith("PASSED\n" if NUM_GPUS else "kernels were NOT tested\n")
+    for rank in range(num_processes):
+        assert re.search(r"\d\d passed", (tmp_path / f"rank-{rank}.log").read_text())
 
 
 def test_other_settings_name_both_processes(job):

@@ -1,0 +1,221 @@
+"""Looks after one rank: its log, its worker, and an MPS daemon if it keeps one."""
+
+import asyncio
+import contextlib
+import dataclasses
+import json
+import os
+import pathlib
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from typing import IO, Any
+
+from jax_ep import launch
+from jax_ep.runtime.errors import CommunicationError
+from jax_ep.selftest import cluster, kit, wire
+from jax_ep.selftest.hosts import Host
+from jax_ep.selftest.options import SUITE, Options
+
+# -P keeps the current folder, which may have tests of its own, off the path.
+WORKER = [sys.executable, "-P", "-m", "jax_ep.selftest.worker"]
+_LEAVE_S, _DIE_S = 2.0, 10.0
+_TAIL_LINES, _TAIL_BYTES = 20, 16384
+
+
+class Agent:
+    def __init__(self, options: Options, place: cluster.Place, host: Host, rank: int) -> None:
+        self.options, self.place, self.host, self.rank = options, place, host, rank
+        self.director: wire.Link | None = None
+        self._log: IO[bytes] | None = None
+        self._worker: Worker | None = None
+        self._mps = contextlib.ExitStack()
+
+    async def run(self) -> wire.Message:
+        """Returns the director's verdict, or raises CommunicationError without one."""
+        self.director = director = await self._connect()
+        shared = self.options.shared() | {"the number of ranks": self.place.size}
+        director.send("hello", rank=self.rank, host=dataclasses.asdict(self.host), shared=shared)
+        director.keep_alive()
+        try:
+            while (message := await director.receive(self.options.silence_s))["kind"] != "end":
+                try:
+                    await self._obey(director, **message)
+                except (OSError, RuntimeError, subprocess.SubprocessError) as error:
+                    director.send("failed", message=f"it could not start: {error}")
+                    if message["kind"] == "start":
+                        director.send("exited", tail="")
+            return message
+        except ConnectionError as error:
+            log = f". Its log is {self._log.name}" if self._log else ""
+            raise CommunicationError(
+                f"FAILED: rank {self.rank} on {self.host.name} stops, because it lost rank 0's "
+                f"task at {self.place.address}: {error}{log}"
+            ) from None
+        finally:
+            director.close()
+            await self._clean_up()
+
+    async def _connect(self) -> wire.Link:
+        place, limit_s, reason = self.place, self.options.start_timeout_s, "no answer"
+        deadline = time.monotonic() + limit_s
+        while (left_s := deadline - time.monotonic()) > 0:
+            try:
+                opening = asyncio.open_connection(place.host, place.port, limit=wire.MAX_BYTES)
+                return wire.Link(*await asyncio.wait_for(opening, left_s))
+            except OSError as error:
+                reason = str(error) or reason
+                await asyncio.sleep(0.2)
+        raise CommunicationError(
+            f"FAILED: rank {self.rank} on {self.host.name} did not reach rank 0 at {place.address} "
+            f"within --start-timeout, {limit_s:g} s ({reason}). --coordinator sets that address"
+        )
+
+    async def _obey(self, director: wire.Link, kind: str, **fields: Any) -> None:
+        if kind == "prepare":
+            log = self._open_log(fields["run"])
+            await asyncio.to_thread(self._mps.close)
+            mps = None
+            if fields["keeps_mps"] and "CUDA_MPS_PIPE_DIRECTORY" not in os.environ:
+                mps = await asyncio.to_thread(self._mps.enter_context, launch.mps())
+            director.send("prepared", log=log.name, port=launch.find_port(), mps=mps)
+        elif kind == "start":
+            log = self._open_log("")
+            log.write(f"=== rank {self.rank} on {self.host.name}: {fields['title']}\n".encode())
+            order = json.dumps(self._write_order(fields))
+            self._worker = await Worker.start(order, self._environment(fields), log, director)
+        elif self._worker is not None and kind == "stop":
+            await self._worker.stop()
+        elif self._worker is not None:
+            self._worker.link.send(kind)
+
+    def _open_log(self, run: str) -> IO[bytes]:
+        if self._log is None:
+            default = pathlib.Path(tempfile.gettempdir(), f"jax_ep-selftest-{run}")
+            folder = (self.options.log_directory or default).absolute()
+            folder.mkdir(parents=True, exist_ok=True)
+            path = folder / f"rank-{self.rank}.log"
+            path.write_bytes(b"")
+            self._log = open(str(path), "ab", buffering=0)  # noqa: SIM115
+        return self._log
+
+    def _write_order(self, stage: wire.Message) -> wire.Message:
+        """All that the worker needs to know."""
+        address = cluster.join_address(stage["host"] or self.place.host, stage["port"])
+        listen = address if self.place.is_private else f"[::]:{stage['port']}"
+        options = dataclasses.asdict(self.options) | {"log_directory": None}
+        options |= {"parts": stage["parts"], "is_quick": stage["is_quick"]}
+        job = {name: stage[name] for name in ("group", "gpu", "most_sharers")}
+        return {"options": options, "rank": self.rank, "address": address, "listen": listen, **job}
+
+    def _environment(self, stage: wire.Message) -> dict[str, str]:
+        # Kernels that give up by themselves name the rank that they wait for, and need no killing.
+        defaults = {"JAX_EP_TIMEOUT_S": f"{max(60.0, self.options.hang_timeout_s / 2):g}"}
+        variables = launch.device_variables(
+            self.rank,
+            has_gpu=stage["gpu"] is not None,
+            is_shared=stage["sharers"] > 1 or stage["mps"] is not None,
+            is_on_one_host=stage["is_on_one_host"],
+        )
+        if SUITE in stage["parts"]:
+            defaults["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+        else:
+            defaults |= kit.benchmarks().memory_variables(stage["sharers"])
+        if self.options.ranks_per_domain and SUITE in stage["parts"]:
+            variables["JAX_EP_RANKS_PER_NVLINK_DOMAIN"] = str(self.options.ranks_per_domain)
+        variables |= {"PYTHONPATH": kit.python_path(), **(stage["mps"] or {})}
+        inherited = {name: x for name, x in os.environ.items() if not name.startswith("PYTEST_")}
+        return defaults | inherited | variables
+
+    async def _clean_up(self) -> None:
+        if self._worker is not None:
+            await self._worker.stop()
+        await asyncio.to_thread(self._mps.close)
+        if self._log is not None:
+            self._log.close()
+
+
+class Worker:
+    """A running JAX process. Its messages go on to the director, and so does the way it ends."""
+
+    def __init__(
+        self, process: asyncio.subprocess.Process, link: wire.Link, log: str, director: wire.Link
+    ) -> None:
+        self.process, self.link, self._log, self._director = process, link, log, director
+        self._has_finished = self._is_stopping = False
+        self._tail = ""
+        self._watch = asyncio.create_task(self._await_exit())
+
+    @classmethod
+    async def start(
+        cls, order: str, environment: dict[str, str], log: IO[bytes], director: wire.Link
+    ) -> "Worker":
+        ours, theirs = socket.socketpair()
+        link = wire.Link(*await asyncio.open_connection(sock=ours, limit=wire.MAX_BYTES))
+        with theirs:
+            # In its own session, so that Ctrl-C reaches only those who can stop it in good order.
+            process = await asyncio.create_subprocess_exec(
+                *WORKER,
+                str(theirs.fileno()),
+                order,
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+        return cls(process, link, log.name, director)
+
+    async def _relay(self) -> None:
+        with contextlib.suppress(ConnectionError):
+            while True:
+                message = await self.link.receive()
+                self._has_finished |= message.get("step") == wire.LAST_STEP
+                if message["kind"] in ("failed", "located"):
+                    self._tail = self._tail or _read_tail(self._log)  # Before JAX's laments.
+                self._director.send(**message)
+
+    async def _await_exit(self) -> None:
+        relay = asyncio.create_task(self._relay())
+        status = await self.process.wait()
+        self._kill()  # Whatever it started.
+        await asyncio.wait([relay], timeout=_LEAVE_S)
+        self.link.close()
+        if not self._is_stopping and (status != 0 or not self._has_finished):
+            self._director.send("failed", message=f"its process {_describe_exit(status)}")
+        self._director.send("exited", tail=self._tail or _read_tail(self._log))
+
+    async def stop(self) -> None:
+        if self._is_stopping or self._watch.done():
+            return
+        self._is_stopping = True
+        self.link.send("stop")
+        if not (await asyncio.wait([self._watch], timeout=_LEAVE_S))[0]:
+            self._kill()
+            await asyncio.wait([self._watch], timeout=_DIE_S)
+
+    def _kill(self) -> None:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+
+
+def _describe_exit(status: int) -> str:
+    if status >= 0:
+        return f"exited with status {status}"
+    names = {number.value: number.name for number in signal.Signals}
+    hint = ", as when the host runs out of memory" * (-status == signal.SIGKILL)
+    return f"was killed by {names.get(-status, f'signal {-status}')}{hint}"
+
+
+def _read_tail(path: str) -> str:
+    try:
+        with open(path, "rb") as log:
+            log.seek(max(0, log.seek(0, os.SEEK_END) - _TAIL_BYTES))
+            lines = log.read(_TAIL_BYTES).decode(errors="replace").splitlines()
+    except OSError as error:
+        return str(error)
+    return "\n".join([line[:200] for line in lines if line.strip()][-_TAIL_LINES:])
