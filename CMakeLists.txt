@@ -1,11 +1,12 @@
 cmake_minimum_required(VERSION 3.25)
-project(jax_ep LANGUAGES CXX)
+project(jax_ep LANGUAGES NONE)
 
-option(JAX_EP_CUDA "Build the cuda backend" ON)
 option(JAX_EP_DRIVERS "Also build the native GPU tests and benchmark driver" OFF)
-if(NOT JAX_EP_CUDA OR NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
+include(cmake/setting.cmake)
+if(NOT cuda_major)
   return()
 endif()
+enable_language(CXX)
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
@@ -15,21 +16,32 @@ set(CMAKE_CUDA_STANDARD 17)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
-if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
-  # The PTX serves GPUs that none of the machine code fits, with the vector-load kernels,
-  # within one NVLink domain.
-  set(CMAKE_CUDA_ARCHITECTURES 80 90-real 100-real)
-endif()
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 include(cmake/toolchain.cmake)
+if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
+  # The PTX serves GPUs that none of the machine code fits, with the vector-load kernels,
+  # within one NVLink domain.
+  set(CMAKE_CUDA_ARCHITECTURES 80 90-real)
+  if(nvcc_version VERSION_GREATER_EQUAL 12.8)
+    list(APPEND CMAKE_CUDA_ARCHITECTURES 100-real)
+  endif()
+endif()
+message(STATUS "jax_ep: nvcc ${nvcc_version}, for architectures ${CMAKE_CUDA_ARCHITECTURES}")
 enable_language(CUDA)
+
+# Keeps this machine's folders out of __FILE__. Where several match, the last one applies.
+foreach(folder IN LISTS CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES ITEMS "${PROJECT_SOURCE_DIR}"
+    "${PROJECT_BINARY_DIR}" "${XLA_INCLUDE_DIR}" "${NVSHMEM_INCLUDE_DIR}" "${nanobind_folder}")
+  add_compile_options(
+    "$<$<COMPILE_LANGUAGE:CUDA>:--compiler-options=>-ffile-prefix-map=${folder}=.")
+endforeach()
 
 add_library(options INTERFACE)
 target_include_directories(options INTERFACE ${PROJECT_SOURCE_DIR})
 target_include_directories(options SYSTEM INTERFACE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 target_compile_options(options INTERFACE
-  "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-ffile-prefix-map=${PROJECT_SOURCE_DIR}=.>"
+  "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>"
   "$<$<COMPILE_LANGUAGE:CUDA>:--threads=0>")
 
 set(kernel_sources
@@ -70,6 +82,8 @@ function(add_network_library name source)
   set_target_properties(${name} PROPERTIES CUDA_SEPARABLE_COMPILATION ON LINKER_LANGUAGE CXX)
   target_link_libraries(${name} PRIVATE network_kernels)
   target_link_options(${name} PRIVATE "$<HOST_LINK:LINKER:--exclude-libs=ALL>")
+  add_custom_command(TARGET ${name} POST_BUILD VERBATIM COMMAND
+    "${Python_EXECUTABLE}" "${PROJECT_SOURCE_DIR}/cmake/blank_link_paths.py" $<TARGET_FILE:${name}>)
 endfunction()
 
 # NVSHMEM's host library is found and loaded at run time, before this one.
@@ -81,7 +95,6 @@ add_library(handlers OBJECT xla_ffi/handlers/handlers.cc xla_ffi/runtime/registr
 target_include_directories(handlers SYSTEM PUBLIC ${XLA_INCLUDE_DIR})
 target_link_libraries(handlers PUBLIC kernels)
 
-find_package(nanobind CONFIG REQUIRED)
 # A top-level module, so that it is found when a source checkout shadows the installed package.
 nanobind_add_module(_jax_ep_native NOMINSIZE NB_SUPPRESS_WARNINGS
   xla_ffi/module.cc
@@ -90,7 +103,9 @@ nanobind_add_module(_jax_ep_native NOMINSIZE NB_SUPPRESS_WARNINGS
   xla_ffi/runtime/qp_hook.cc)
 file(STRINGS jax_ep/_version.py version_line REGEX "^__version__")
 string(REGEX MATCH "\"[^\"]+\"" version "${version_line}")
-target_compile_definitions(_jax_ep_native PRIVATE JAX_EP_VERSION=${version})
+list(JOIN CMAKE_CUDA_ARCHITECTURES " " architectures)
+target_compile_definitions(_jax_ep_native PRIVATE
+  JAX_EP_VERSION=${version} "JAX_EP_ARCHITECTURES=\"${architectures}\"")
 target_include_directories(_jax_ep_native SYSTEM PRIVATE ${NVSHMEM_INCLUDE_DIR})
 target_link_libraries(_jax_ep_native PRIVATE handlers)
 # Keeps our static CUDA runtime apart from the one that JAX loads.

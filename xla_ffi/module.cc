@@ -150,6 +150,10 @@ nb::dict count_hooked_qps() {
 NB_MODULE(_jax_ep_native, module) {
   using namespace jax_ep;
   module.attr("__version__") = JAX_EP_VERSION;
+  module.attr("cuda_version") = CUDART_VERSION;
+#ifdef JAX_EP_ARCHITECTURES  // In CMake's notation, with spaces between them.
+  module.attr("architectures") = JAX_EP_ARCHITECTURES;
+#endif
   module.def("ffi_targets", describe_targets);
 
   nb::enum_<Operation>(module, "Operation")

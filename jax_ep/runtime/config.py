@@ -10,6 +10,7 @@ from jax_ep.network.advice import Finding
 from jax_ep.runtime import environment, errors, quantities
 
 _PREFIX = "JAX_EP_"
+_BUILD_SETTING = "JAX_EP_CUDA"  # Often still set in the shell that installed us.
 # Names that people use, though NVSHMEM reads neither.
 _MISNOMERS = {"traffic_class": ("NVSHMEM_IB_TC", "HybridEP_IB_TC", "HYBRIDEP_IB_TC")}
 # Other libraries' variables, which mean the same here.
@@ -160,7 +161,7 @@ def findings_in_environment(config: Config) -> Iterator[Finding]:
                 f"nothing else sets that, which is now {getattr(config, name)}.",
                 f"Its proper name is {_variable(name)}, or {_FIELDS[name].metadata['nvshmem']}.",
             )
-    for variable in sorted(os.environ):
+    for variable in sorted(os.environ.keys() - {_BUILD_SETTING}):
         if variable.upper().startswith(_PREFIX) and variable not in map(_variable, _FIELDS):
             typed = variable[len(_PREFIX) :].lower()
             (nearest,) = difflib.get_close_matches(typed, [*_FIELDS, *_SYNONYMS], 1, cutoff=0)
