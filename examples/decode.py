@@ -6,7 +6,6 @@
 The model is random. Its logits are checked against the same model with all experts on one device.
 """
 
-import argparse
 import sys
 from collections.abc import Callable
 
@@ -18,7 +17,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_ep
-from jax_ep import launch
+from examples import jobs
 
 VOCABULARY, HIDDEN, LAYERS, TOP_K, LOCAL_EXPERTS = 24, 256, 2, 2, 2
 SEQUENCES_PER_RANK, MAX_LENGTH, END = 2, 16, 0
@@ -67,7 +66,6 @@ def generate(model: Model, prompts: Array) -> tuple[Array, Array]:
 
 
 def run() -> bool:
-    jax_ep.initialize()
     mesh = Mesh(np.array(jax.devices()), ("ep",))
     random = np.random.default_rng(2)
     num_experts = LOCAL_EXPERTS * mesh.size
@@ -98,23 +96,8 @@ def run() -> bool:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
-    parser.add_argument("--processes", type=int, choices=range(1, 17), metavar="N")
-    num_processes = parser.parse_args().processes
-    if num_processes is not None:
-        return int(
-            any(
-                launch.run(
-                    [sys.executable, "-m", "examples.decode"],
-                    num_processes,
-                    num_gpus=launch.count_gpus(),
-                )
-            )
-        )
-    if not launch.join():
-        jax.config.update("jax_num_cpu_devices", 8)
+    parser = jobs.make_parser("examples.decode", __doc__, process_counts=range(1, 17))
+    jobs.connect("examples.decode", parser.parse_args().processes)
     return 0 if run() else 1
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+from collections.abc import Sequence
 
 import jax
 
@@ -9,7 +10,9 @@ import jax_ep
 from jax_ep import launch
 
 
-def make_parser(module: str, description: str | None) -> argparse.ArgumentParser:
+def make_parser(
+    module: str, description: str | None, process_counts: Sequence[int] = (1, 2, 4, 8)
+) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         f"python -m {module}",
         description=description,
@@ -18,8 +21,9 @@ def make_parser(module: str, description: str | None) -> argparse.ArgumentParser
     parser.add_argument(
         "--processes",
         type=int,
-        choices=[1, 2, 4, 8],
-        help="run as this many processes, of one device each",
+        choices=process_counts,
+        metavar="N",
+        help="run as this many processes, of one device each: %(choices)s",
     )
     return parser
 
@@ -30,14 +34,19 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def start(module: str, num_processes: int | None) -> None:
-    """Sets a mesh of all devices, with the axis "ep". A launcher exits here, after its job."""
+def connect(module: str, num_processes: int | None) -> None:
+    """Starts JAX and jax_ep. A launcher exits here, after its job."""
     if not launch.join():
         if num_processes is not None:
             command = [sys.executable, "-m", module, *sys.argv[1:]]
             sys.exit(int(any(launch.run(command, num_processes, num_gpus=launch.count_gpus()))))
         jax.config.update("jax_num_cpu_devices", 8)
     jax_ep.initialize()
+
+
+def start(module: str, num_processes: int | None) -> None:
+    """Connects, and sets a mesh of all devices, with the axis "ep"."""
+    connect(module, num_processes)
     jax.set_mesh(jax.make_mesh((jax.device_count(),), ("ep",)))
 
 

@@ -65,6 +65,10 @@ def pytest_configure(config):
 def pytest_runtest_setup(item):
     if item.path.match("suite/test_domains.py") and one_process.gpus():
         pytest.skip("one process has no network between its GPUs")
+    if item.originalname == "test_a_token_crosses_once_for_each_target":
+        processes = [process for domain in jax_ep.nvlink_domains() or () for process in domain]
+        if processes != sorted(processes):
+            pytest.skip("needs each NVLink domain's ranks to be consecutive")
     if jax.default_backend() == "cpu":
         # Compiling is most of a test's time, and LLVM's optimisations are 40% of that.
         jax.config.update("jax_disable_most_optimizations", item.originalname not in OPTIMIZED)
@@ -81,5 +85,15 @@ def pytest_generate_tests(metafunc):
 @pytest.fixture
 def configure():
     """Changes the settings for one test."""
-    yield lambda **settings: jax_ep.initialize(jax_ep.Config(**settings))
+
+    def change(**settings):
+        try:
+            jax_ep.initialize(jax_ep.Config(**settings))
+        except ValueError as error:
+            # A cluster's own domains may be smaller than those that a test asks for.
+            if "no GPU reaches so many" in str(error):
+                pytest.skip("needs larger NVLink domains")
+            raise
+
+    yield change
     jax_ep.initialize(jax_ep.Config())

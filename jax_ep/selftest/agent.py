@@ -6,10 +6,7 @@ import dataclasses
 import json
 import os
 import pathlib
-import signal
-import socket
 import subprocess
-import sys
 import tempfile
 import time
 from typing import IO, Any
@@ -17,13 +14,9 @@ from typing import IO, Any
 from jax_ep import launch
 from jax_ep.runtime.errors import CommunicationError
 from jax_ep.selftest import cluster, kit, wire
+from jax_ep.selftest.child import Child
 from jax_ep.selftest.hosts import Host
 from jax_ep.selftest.options import SUITE, Options
-
-# -P keeps the current folder, which may have tests of its own, off the path.
-WORKER = [sys.executable, "-P", "-m", "jax_ep.selftest.worker"]
-_LEAVE_S, _DIE_S = 2.0, 10.0
-_TAIL_LINES, _TAIL_BYTES = 20, 16384
 
 
 class Agent:
@@ -31,7 +24,7 @@ class Agent:
         self.options, self.place, self.host, self.rank = options, place, host, rank
         self.director: wire.Link | None = None
         self._log: IO[bytes] | None = None
-        self._worker: Worker | None = None
+        self._worker: Child | None = None
         self._mps = contextlib.ExitStack()
 
     async def run(self) -> wire.Message:
@@ -86,7 +79,7 @@ class Agent:
             log = self._open_log("")
             log.write(f"=== rank {self.rank} on {self.host.name}: {fields['title']}\n".encode())
             order = json.dumps(self._write_order(fields))
-            self._worker = await Worker.start(order, self._environment(fields), log, director)
+            self._worker = await Child.start(order, self._environment(fields), log, director)
         elif self._worker is not None and kind == "stop":
             await self._worker.stop()
         elif self._worker is not None:
@@ -136,86 +129,3 @@ class Agent:
         await asyncio.to_thread(self._mps.close)
         if self._log is not None:
             self._log.close()
-
-
-class Worker:
-    """A running JAX process. Its messages go on to the director, and so does the way it ends."""
-
-    def __init__(
-        self, process: asyncio.subprocess.Process, link: wire.Link, log: str, director: wire.Link
-    ) -> None:
-        self.process, self.link, self._log, self._director = process, link, log, director
-        self._has_finished = self._is_stopping = False
-        self._tail = ""
-        self._watch = asyncio.create_task(self._await_exit())
-
-    @classmethod
-    async def start(
-        cls, order: str, environment: dict[str, str], log: IO[bytes], director: wire.Link
-    ) -> "Worker":
-        ours, theirs = socket.socketpair()
-        link = wire.Link(*await asyncio.open_connection(sock=ours, limit=wire.MAX_BYTES))
-        with theirs:
-            # In its own session, so that Ctrl-C reaches only those who can stop it in good order.
-            process = await asyncio.create_subprocess_exec(
-                *WORKER,
-                str(theirs.fileno()),
-                order,
-                env=environment,
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,
-            )
-        return cls(process, link, log.name, director)
-
-    async def _relay(self) -> None:
-        with contextlib.suppress(ConnectionError):
-            while True:
-                message = await self.link.receive()
-                self._has_finished |= message.get("step") == wire.LAST_STEP
-                if message["kind"] in ("failed", "located"):
-                    self._tail = self._tail or _read_tail(self._log)  # Before JAX's laments.
-                self._director.send(**message)
-
-    async def _await_exit(self) -> None:
-        relay = asyncio.create_task(self._relay())
-        status = await self.process.wait()
-        self._kill()  # Whatever it started.
-        await asyncio.wait([relay], timeout=_LEAVE_S)
-        self.link.close()
-        if not self._is_stopping and (status != 0 or not self._has_finished):
-            self._director.send("failed", message=f"its process {_describe_exit(status)}")
-        self._director.send("exited", tail=self._tail or _read_tail(self._log))
-
-    async def stop(self) -> None:
-        if self._is_stopping or self._watch.done():
-            return
-        self._is_stopping = True
-        self.link.send("stop")
-        if not (await asyncio.wait([self._watch], timeout=_LEAVE_S))[0]:
-            self._kill()
-            await asyncio.wait([self._watch], timeout=_DIE_S)
-
-    def _kill(self) -> None:
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self.process.pid, signal.SIGKILL)
-
-
-def _describe_exit(status: int) -> str:
-    if status >= 0:
-        return f"exited with status {status}"
-    names = {number.value: number.name for number in signal.Signals}
-    hint = ", as when the host runs out of memory" * (-status == signal.SIGKILL)
-    return f"was killed by {names.get(-status, f'signal {-status}')}{hint}"
-
-
-def _read_tail(path: str) -> str:
-    try:
-        with open(path, "rb") as log:
-            log.seek(max(0, log.seek(0, os.SEEK_END) - _TAIL_BYTES))
-            lines = log.read(_TAIL_BYTES).decode(errors="replace").splitlines()
-    except OSError as error:
-        return str(error)
-    return "\n".join([line[:200] for line in lines if line.strip()][-_TAIL_LINES:])

@@ -1,12 +1,10 @@
 """A worker's line to its agent. A worker does not outlive it."""
 
 import contextlib
-import ctypes
 import faulthandler
 import json
 import os
 import pathlib
-import signal
 import socket
 import sys
 import threading
@@ -15,7 +13,6 @@ from typing import Any, NoReturn
 
 from jax_ep.selftest import kit, wire
 
-_PR_SET_PDEATHSIG = 1
 _MOST_CHARACTERS, _MOST_LINES = 2000, 12
 
 
@@ -24,8 +21,6 @@ class Line:
         self._socket = socket.socket(fileno=descriptor)
         self._socket.set_inheritable(False)
         self._sending, self._permits = threading.Lock(), threading.Semaphore(0)
-        if sys.platform == "linux":  # This works even if a stuck call holds Python's lock.
-            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
         threading.Thread(target=self._listen, daemon=True).start()
 
     def send(self, kind: str, **fields: Any) -> None:

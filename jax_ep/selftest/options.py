@@ -30,7 +30,7 @@ class Options:
     @property
     def silence_s(self) -> float:
         """After this long without a heartbeat, a task counts as lost."""
-        return min(30.0, self.hang_timeout_s)
+        return min(30.0, max(5.0, self.hang_timeout_s))
 
     def shared(self) -> dict[str, Any]:
         """What must be the same on all ranks."""

@@ -77,9 +77,9 @@ class Report:
         )
 
     def why_no_kernels(self) -> str:
-        if self.options.backend == "xla":
-            return "--backend is xla"
-        return "" if self.has_gpus else "this job has no NVIDIA GPU"
+        if self.hosts and not self.has_gpus:
+            return "this job has no NVIDIA GPU"
+        return "--backend is xla" * (self.options.backend == "xla")
 
     def verdict(self) -> str:
         if self.failures:

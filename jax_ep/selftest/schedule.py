@@ -101,16 +101,24 @@ def _first(hosts: Sequence[Host], count: int) -> list[int]:
 def suite_stages(hosts: Sequence[Host], options: Options) -> Iterator[Stage]:
     if SUITE not in options.parts:
         return
-    everyone = range(len(hosts))
     is_large = len(hosts) > MAX_SUITE_RANKS
     yield Stage([SUITE], [_first(hosts, MAX_GROUP_RANKS)], options.is_quick or is_large)
-    if not is_large or (options.is_quick and len(hosts) <= MAX_GROUP_RANKS):
-        return
-    if choose_mps_keepers(hosts, everyone):
-        # Each job would take all of a GPU's SMs for its own ranks.
-        yield from (Stage([SUITE], [group], options.is_quick) for group in split(hosts))
-    else:
-        yield Stage([SUITE], split(hosts), options.is_quick)
+    if is_large and (len(hosts) > MAX_GROUP_RANKS or not options.is_quick):
+        yield from (Stage([SUITE], wave, options.is_quick) for wave in _in_waves(hosts))
+
+
+def _in_waves(hosts: Sequence[Host]) -> Iterator[list[list[int]]]:
+    """Two NVSHMEM jobs on one host can collide, so only groups on other hosts run at once."""
+    groups = split(hosts)
+    while groups:
+        wave: list[list[int]] = []
+        taken: set[tuple[str, str]] = set()
+        for group in groups:
+            if taken.isdisjoint(wanted := {hosts[rank].key for rank in group}):
+                wave.append(group)
+                taken |= wanted
+        groups = [group for group in groups if group not in wave]
+        yield wave
 
 
 def benchmark_stages(hosts: Sequence[Host], parts: Mapping[str, Any]) -> Iterator[Stage]:

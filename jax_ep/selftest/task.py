@@ -1,6 +1,7 @@
 """This process's share of a job: the agents of its ranks, and with rank 0 the director."""
 
 import asyncio
+import contextlib
 import dataclasses
 import signal
 import sys
@@ -16,7 +17,11 @@ from jax_ep.selftest.options import Options
 
 def run(options: Options, place: cluster.Place, host: Host) -> int:
     """Returns the exit status. Raises CommunicationError if it could not hear the verdict."""
-    return asyncio.run((_lead if 0 in place.ranks else _follow)(options, place, host))
+    return asyncio.run(take_part(options, place, host))
+
+
+async def take_part(options: Options, place: cluster.Place, host: Host) -> int:
+    return await (_lead if 0 in place.ranks else _follow)(options, place, host)
 
 
 def _catch_signals(handle: Callable[[int], None]) -> Sequence[int]:
@@ -63,9 +68,8 @@ async def _lead(options: Options, place: cluster.Place, host: Host) -> int:
         await asyncio.wait(running)
     for task in running:
         # The director has reported any agent that it lost.
-        error = None if task.cancelled() else task.exception()
-        if error is not None and not isinstance(error, CommunicationError):
-            raise error
+        with contextlib.suppress(asyncio.CancelledError, CommunicationError):
+            task.result()
     return 128 + signals[0] if signals else int(failed)
 
 

@@ -110,12 +110,15 @@ class Team:
 
     def fail(self, message: str, rank: int | None = None) -> None:
         step = "" if rank is None else self.members[rank].step
+        if "::" in step and not self.report.failures:  # Other ranks may have passed it.
+            self.report.tallies[-1].record(step, "failed", backend="", reason="")
         self.report.failures.append(Failure(message, rank, step))
         self._changed.set()
 
     def interrupt(self, number: int, rank: int | None = None) -> None:
         self.signals[rank] += 1
-        self.fail(f"interrupted by {signal.Signals(number).name}", rank)
+        whose = "" if rank is None else f" to rank {rank} on {self.report.hosts[rank].name}"
+        self.fail(f"interrupted by {signal.Signals(number).name}{whose}")
 
     def tell(self, ranks: Iterable[int], kind: str, **fields: Any) -> None:
         for rank in ranks:
