@@ -71,6 +71,17 @@ find_path(NVSHMEM_INCLUDE_DIR nvshmem_host.h
 # Only the one that goes with those headers.
 find_library(NVSHMEM_DEVICE_LIBRARY libnvshmem_device.a
   HINTS "${NVSHMEM_INCLUDE_DIR}/../lib" PATH_SUFFIXES nvshmem/${cuda_major} REQUIRED)
+# The wheels for CUDA 12 and 13 install to the same path.
+execute_process(
+  COMMAND ${Python_EXECUTABLE} -I "${PROJECT_SOURCE_DIR}/jax_ep/runtime/fatbin.py"
+    "${NVSHMEM_DEVICE_LIBRARY}"
+  OUTPUT_VARIABLE nvshmem_cuda OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+if(nvshmem_cuda AND NOT nvshmem_cuda EQUAL cuda_major)
+  message(FATAL_ERROR "This build of jax_ep is for CUDA ${cuda_major}, but "
+    "${NVSHMEM_DEVICE_LIBRARY} is for CUDA ${nvshmem_cuda}. Set JAX_EP_CUDA in the environment, "
+    "where pip sees it too. Without build isolation, install only nvidia-nvshmem-cu${cuda_major}.")
+endif()
+
 if(NOT DEFINED nanobind_ROOT)
   find_in_package(nanobind_ROOT nanobind cmake)
 endif()

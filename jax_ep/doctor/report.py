@@ -36,7 +36,7 @@ def gather(tree: Sysfs, num_local_gpus: int | None) -> dict[str, Any]:
             "NVSHMEM is not loaded, so its variables are those of the oldest version."
         )
     version = installed.library.version if installed.library else nvshmem.OLDEST_VERSION
-    misfits = list(software.misfits(installed, has_gpus=bool(found), uses_ibgda=plans[0].ibgda))
+    misfits = list(software.misfits(installed, found, uses_ibgda=plans[0].ibgda))
     findings = [
         *misfits,
         *findings_in_environment(config),

@@ -22,7 +22,8 @@ def extension() -> Any:
         module = importlib.import_module("_jax_ep_native")
     except ImportError as error:
         raise KernelsUnavailable(
-            f"its compiled extension could not be imported ({error}); run `pip install .` on Linux"
+            f"its compiled extension could not be imported ({error}); run `pip install .` on "
+            "Linux, with JAX_EP_CUDA set to 13 or 12 and not to off"
         ) from error
     if module.__version__ != __version__:
         raise KernelsUnavailable(

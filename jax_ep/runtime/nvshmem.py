@@ -7,7 +7,7 @@ import os
 import pathlib
 import re
 
-from jax_ep.runtime import environment, native
+from jax_ep.runtime import build, environment, native
 from jax_ep.runtime.config import as_nvshmem_variables
 from jax_ep.runtime.native import KernelsUnavailable
 from jax_ep.runtime.rdma_plan import HEEDS_NICS, RdmaPlan
@@ -70,13 +70,20 @@ class Library:
 def load() -> Library:
     """Loads NVSHMEM without starting it, or raises KernelsUnavailable. Needs no GPU."""
     extension = native.extension()
+    found = _find()
+    if os.path.isabs(found):
+        build.check_nvshmem(pathlib.Path(found))
     try:
-        version = extension.load_nvshmem(_find())
+        version = extension.load_nvshmem(found)
     except RuntimeError as error:
         raise KernelsUnavailable(
-            f"NVSHMEM could not be loaded ({error}); install the cuda13 extra"
+            f"NVSHMEM could not be loaded ({error}); "
+            f"install the cuda{build.cuda_version()[0]} extra"
         ) from None
-    return Library(_read_version(version), pathlib.Path(extension.nvshmem_path()))
+    path = pathlib.Path(extension.nvshmem_path())
+    if str(path) != found:  # Only now is the loader's choice known. It has not touched CUDA yet.
+        build.check_nvshmem(path)
+    return Library(_read_version(version), path)
 
 
 def name_version(version: Version) -> str:

@@ -4,6 +4,8 @@ import os
 import pytest
 
 from jax_ep.__main__ import main
+from jax_ep.runtime import build, nvshmem
+from jax_ep.runtime.native import KernelsUnavailable
 from tests.network import mlx5
 from tests.network.hosts import Host
 
@@ -50,5 +52,17 @@ def refusal(doctor, capsys):
 
 
 @pytest.fixture(scope="session")
-def mock_mlx5(tmp_path_factory):
+def library():
+    """The real NVSHMEM. One that is installed but does not load is a failure."""
+    try:
+        return nvshmem.load()
+    except KernelsUnavailable as error:
+        if "libnvshmem_host.so.3: cannot open shared object file" not in str(error):
+            raise
+    pytest.skip(f"needs nvidia-nvshmem-cu{build.cuda_version()[0]}")
+
+
+@pytest.fixture(scope="session")
+def mock_mlx5(tmp_path_factory, library):
+    """For NVSHMEM's own plugin to call."""
     return mlx5.build(tmp_path_factory.mktemp("mlx5"))

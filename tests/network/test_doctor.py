@@ -14,7 +14,7 @@ import pytest
 from jax_ep.__main__ import main
 from jax_ep.doctor import software, watch
 from jax_ep.network import sysfs, traffic
-from jax_ep.runtime import native, nvshmem, topology
+from jax_ep.runtime import build, native, nvshmem, topology
 from tests.network import hosts
 
 
@@ -165,7 +165,7 @@ class Card:
 
 
 @pytest.fixture
-def cards(host, monkeypatch):
+def cards(host, monkeypatch, library):
     """Makes `host` this machine, with NVML and JAX's plugin. Tests may then edit its cards."""
     hosts.eight_nics(host)
     cards = [Card(f"0000{address.upper()}", island=0) for address in reversed(host.gpu_addresses)]
@@ -198,13 +198,20 @@ def cards(host, monkeypatch):
     monkeypatch.setattr(sysfs, "DEFAULT_ROOT", str(host.root.resolve()))
     monkeypatch.setattr("jax_ep.launch.count_gpus", lambda: len(cards))
     install(monkeypatch, {"jaxlib": "1.0", "jax-cuda13-plugin": "1.0"})
-    loaded = nvshmem.name_version(nvshmem.load().version)
+    monkeypatch.setattr(build, "cuda_version", lambda: (13, 0))
+    monkeypatch.setattr(build, "architectures", lambda: ["80", "90-real"])
+    monkeypatch.setattr(nvshmem, "load", lambda: library)
+    loaded = nvshmem.name_version(library.version)
     monkeypatch.setattr(native.extension(), "built_nvshmem_version", lambda: loaded)
     return cards
 
 
 def install(monkeypatch, versions):
     monkeypatch.setattr(software, "_installed", versions.get)
+
+
+def install_beside(monkeypatch, *names):
+    install(monkeypatch, dict.fromkeys(["jaxlib", "jax-cuda13-plugin", *names], "1.0"))
 
 
 def test_gpus_come_from_nvml_in_its_order(doctor, cards):
@@ -261,7 +268,31 @@ def lose_the_extension():
             "cuda",
             "is 1.0, but",
         ),
-        (lambda m: install(m, {"jaxlib": "1.0", "jax-cuda12-plugin": "1.0"}), "cuda", "CUDA 12"),
+        (
+            lambda m: install(m, {"jaxlib": "1.0", "jax-cuda12-plugin": "1.0"}),
+            "xla",
+            "built for CUDA 13, but JAX's plugin is for CUDA 12",
+        ),
+        (
+            lambda m: m.setattr(build, "cuda_version", lambda: (12, 9)),
+            "xla",
+            "built for CUDA 12, but JAX's plugin is for CUDA 13",
+        ),
+        (
+            lambda m: m.setattr(build, "architectures", lambda: ["100-real"]),
+            "xla",
+            "100-real, but NVIDIA H100 has compute capability 9.0",
+        ),
+        (
+            lambda m: install_beside(m, "jax-cuda12-plugin"),
+            "cuda",
+            "plugins for both .* uninstall -y jax-cuda12-plugin",
+        ),
+        (
+            lambda m: install_beside(m, "nvidia-nvshmem-cu12", "nvidia-nvshmem-cu13"),
+            "cuda",
+            "overwrite each other.* install nvidia-nvshmem-cu13==",
+        ),
         (lambda m: m.setattr(pynvml, "nvmlSystemGetCudaDriverVersion", lambda: 12080), "xla", "12"),
         (lambda m: m.setattr(native, "extension", lose_the_extension), "xla", "was not built"),
         (load_another_nvshmem, "cuda", "IBGDA does not work with the 3.5.19"),
@@ -273,6 +304,30 @@ def test_versions_that_do_not_fit(doctor, cards, monkeypatch, spoil, expected, w
     assert (report["versions_fit"], report["backend"]) == (False, expected)
     assert warned(report, words)
     assert expected == "cuda" or words in report["backend_reason"]
+
+
+@pytest.mark.parametrize("driver", [12020, 13000])
+def test_cuda_12_fits_its_own_driver_and_a_later_one(doctor, cards, monkeypatch, driver):
+    monkeypatch.setattr(pynvml, "nvmlSystemGetCudaDriverVersion", lambda: driver)
+    monkeypatch.setattr(build, "cuda_version", lambda: (12, 9))
+    install(monkeypatch, {"jaxlib": "1.0", "jax-cuda12-plugin": "1.0"})
+    report = doctor()
+    assert (report["backend"], report["versions_fit"], report["warnings"]) == ("cuda", True, [])
+    assert report["versions"]["extension_cuda"] == "12.9"
+
+
+def test_the_advice_suits_an_older_driver(doctor, cards, monkeypatch):
+    monkeypatch.setattr(pynvml, "nvmlSystemGetCudaDriverVersion", lambda: 12080)
+    assert warned(doctor(), r"supports CUDA 12.*JAX_EP_CUDA=12 pip install ..\[cuda12\]")
+
+
+def test_an_nvshmem_for_another_cuda_is_reported_even_without_gpus(doctor, library, monkeypatch):
+    real = build.cuda_version()[0]
+    other = {12: 13, 13: 12}[real]
+    monkeypatch.setattr(build, "cuda_version", lambda: (other, 0))
+    report = doctor()
+    assert len(warned(report, f"built for CUDA {other}, but the NVSHMEM at .* CUDA {real}")) == 1
+    assert not report["versions_fit"]
 
 
 @pytest.mark.parametrize(
