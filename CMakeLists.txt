@@ -30,12 +30,13 @@ endif()
 message(STATUS "jax_ep: nvcc ${nvcc_version}, for architectures ${CMAKE_CUDA_ARCHITECTURES}")
 enable_language(CUDA)
 
-# Keeps this machine's folders out of __FILE__. Where several match, the last one applies.
-foreach(folder IN LISTS CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES ITEMS "${PROJECT_SOURCE_DIR}"
-    "${PROJECT_BINARY_DIR}" "${XLA_INCLUDE_DIR}" "${NVSHMEM_INCLUDE_DIR}" "${nanobind_folder}")
-  add_compile_options(
-    "$<$<COMPILE_LANGUAGE:CUDA>:--compiler-options=>-ffile-prefix-map=${folder}=.")
-endforeach()
+# Keeps this machine's folders out of __FILE__. The flags are in a file, because nvcc would cut them
+# at any space or comma.
+set(prefix_maps ${PROJECT_SOURCE_DIR} ${PROJECT_BINARY_DIR} ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES}
+  ${Python_INCLUDE_DIRS} ${XLA_INCLUDE_DIR} ${NVSHMEM_INCLUDE_DIR} ${nanobind_folder})
+list(TRANSFORM prefix_maps REPLACE "(.+)" "\"-ffile-prefix-map=\\1=.\"\n")
+file(WRITE "${CMAKE_BINARY_DIR}/prefix_maps.txt" ${prefix_maps})
+add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:--compiler-options=>@prefix_maps.txt")
 
 add_library(options INTERFACE)
 target_include_directories(options INTERFACE ${PROJECT_SOURCE_DIR})

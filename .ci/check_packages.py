@@ -114,6 +114,7 @@ def requirements() -> None:
     """What each setting makes pip download, here and on macOS."""
     from scikit_build_core.settings.skbuild_read_settings import SettingsReader
 
+    os.chdir(CHECKOUT)
     common = {"nanobind", "jaxlib"}
     cuda12 = common | {"nvidia-nvshmem-cu12"}
     cuda13 = common | {"nvidia-nvshmem-cu13", "cuda-toolkit"}
@@ -127,7 +128,7 @@ def requirements() -> None:
         for value, wanted in outcomes.items():
             variables = {} if value is None else {"JAX_EP_CUDA": value}
             with mock.patch("sys.platform", system), mock.patch.dict(os.environ, variables):
-                chosen = SettingsReader.from_file(CHECKOUT / "pyproject.toml", state="wheel")
+                chosen = SettingsReader.from_file("pyproject.toml", state="wheel")
             settings = chosen.settings
             names = {re.split(r"[\[=>]", text)[0] for text in settings.build.requires}
             assert (refused if settings.fail else names) == wanted, (system, value, names)
