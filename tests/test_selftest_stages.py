@@ -22,7 +22,7 @@ from jax_ep import __main__ as command_line
 from jax_ep import launch
 from jax_ep.runtime import native, session
 from jax_ep.runtime.errors import CommunicationError
-from jax_ep.selftest import child, cluster, hosts, schedule, task, worker
+from jax_ep.selftest import child, cluster, hosts, kit, schedule, suite, task, worker
 from jax_ep.selftest.hosts import Host
 from jax_ep.selftest.options import Options
 
@@ -195,6 +195,16 @@ def test_a_cluster_runs_the_suite_in_groups_and_each_benchmark_on_the_ranks_it_w
     assert orders[13][1]["address"] == orders[20][1]["address"] != orders[0][1]["address"]
 
 
+def test_a_declared_domain_size_is_not_forced_on_smaller_groups(job, tmp_path, variables):
+    variables({"NUM_OF_HYBRID_EP_RANKS_PER_NVLINK_DOMAIN": "5"})
+    assert job(make_hosts(2, 5))[0] == [0] * 10
+    sizes = [
+        [size for name, size in start["environment"].items() if name.endswith("NVLINK_DOMAIN")]
+        for start in starts(tmp_path, 0)
+    ]
+    assert sizes == [["5"], []]
+
+
 def test_ranks_that_share_gpus_get_a_daemon_on_each_host_for_as_long(job, tmp_path, mps_calls):
     statuses, summary = job(make_hosts(2, 3, 2), parts=["training", "matmul"])
     assert statuses == [0] * 6
@@ -247,7 +257,7 @@ CPUS, STUCK = make_hosts(3, 1, 0), {0: "in combine", 1: "in dispatch", 2: "in co
         (
             CPUS,
             {"script": STUCK, "hang_timeout_s": 3},
-            r"rank 1 on node1, in file::test_second\s+it hangs.*\s+rank 1: in dispatch\s+ranks 0,2: in c",
+            r"rank 1 on node1.*\s+it hangs.*\s+rank 1: in dispatch\s+ranks 0,2: in combine",
         ),
         (CPUS, {"script": STUCK, "timeout_s": 1}, "--timeout of 1 s ran out"),
         (CPUS, {"script": dict.fromkeys(range(3), "skipped")}, "no test ran, because all were sk"),
@@ -315,6 +325,13 @@ def test_a_gpu_without_the_kernels_is_a_failure(monkeypatch, num_processes):
     reason = "no extension" if num_processes == 1 else "no NVSHMEM"
     with pytest.raises(SystemExit, match=f"would fall back to the xla backend, because {reason}"):
         worker._connect(line, {"gpu": 0}, Options())
+
+
+def test_the_quick_tests_exist():
+    sources = "".join(path.read_text() for path in (kit.root() / "tests/suite").glob("*.py"))
+    names = re.findall(r"test_\w+", " ".join(suite.QUICK))
+    assert len(names) == len(suite.QUICK)
+    assert [name for name in names if f"def {name}(" not in sources] == []
 
 
 class Transcript(list):

@@ -12,11 +12,14 @@ import time
 from typing import IO, Any
 
 from jax_ep import launch
+from jax_ep.runtime.config import Config
 from jax_ep.runtime.errors import CommunicationError
 from jax_ep.selftest import cluster, kit, wire
 from jax_ep.selftest.child import Child
 from jax_ep.selftest.hosts import Host
 from jax_ep.selftest.options import SUITE, Options
+
+_DOMAIN_SIZE = "RANKS_PER_NVLINK_DOMAIN"  # How both variables for that setting end.
 
 
 class Agent:
@@ -79,7 +82,7 @@ class Agent:
             log = self._open_log("")
             log.write(f"=== rank {self.rank} on {self.host.name}: {fields['title']}\n".encode())
             order = json.dumps(self._write_order(fields))
-            self._worker = await Child.start(order, self._environment(fields), log, director)
+            self._worker = await Child.start(order, self._environment(fields, log), log, director)
         elif self._worker is not None and kind == "stop":
             await self._worker.stop()
         elif self._worker is not None:
@@ -101,27 +104,42 @@ class Agent:
         listen = address if self.place.is_private else f"[::]:{stage['port']}"
         options = dataclasses.asdict(self.options) | {"log_directory": None}
         options |= {"parts": stage["parts"], "is_quick": stage["is_quick"]}
+        if self._choose_domain_size(stage) is None:
+            options["ranks_per_domain"] = None
         job = {name: stage[name] for name in ("group", "gpu", "most_sharers")}
         return {"options": options, "rank": self.rank, "address": address, "listen": listen, **job}
 
-    def _environment(self, stage: wire.Message) -> dict[str, str]:
+    def _environment(self, stage: wire.Message, log: IO[bytes]) -> dict[str, str]:
         # Kernels that give up by themselves name the rank that they wait for, and need no killing.
         defaults = {"JAX_EP_TIMEOUT_S": f"{max(60.0, self.options.hang_timeout_s / 2):g}"}
         variables = launch.device_variables(
             self.rank,
             has_gpu=stage["gpu"] is not None,
             is_shared=stage["sharers"] > 1 or stage["mps"] is not None,
-            is_on_one_host=stage["is_on_one_host"],
+            is_on_one_host=len(stage["ranks_per_host"]) == 1,
         )
         if SUITE in stage["parts"]:
             defaults["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+            # Otherwise it writes to the current folder.
+            variables["HYPOTHESIS_STORAGE_DIRECTORY"] = f"{os.path.dirname(log.name)}/.hypothesis"
         else:
             defaults |= kit.benchmarks().memory_variables(stage["sharers"])
-        if self.options.ranks_per_domain and SUITE in stage["parts"]:
-            variables["JAX_EP_RANKS_PER_NVLINK_DOMAIN"] = str(self.options.ranks_per_domain)
         variables |= {"PYTHONPATH": kit.python_path(), **(stage["mps"] or {})}
-        inherited = {name: x for name, x in os.environ.items() if not name.startswith("PYTEST_")}
+        inherited = {
+            name: value
+            for name, value in os.environ.items()
+            if not name.startswith("PYTEST_") and not name.endswith(_DOMAIN_SIZE)
+        }
+        if size := self._choose_domain_size(stage):
+            variables[f"JAX_EP_{_DOMAIN_SIZE}"] = str(size)
         return defaults | inherited | variables
+
+    def _choose_domain_size(self, stage: wire.Message) -> int | None:
+        """A size that suits the whole job may be more than a part of it has on any host."""
+        size = self.options.ranks_per_domain if SUITE in stage["parts"] else None
+        size = size or Config().ranks_per_nvlink_domain
+        is_whole_job = len(stage["group"]) == self.place.size
+        return size if is_whole_job or (size or 0) < max(stage["ranks_per_host"]) else None
 
     async def _clean_up(self) -> None:
         if self._worker is not None:

@@ -137,6 +137,7 @@ class Director:
         most_sharers = max(schedule.count_sharers(hosts, list(members)).values())
         for group in stage.groups:
             is_beside_us = hosts[group[0]].key == hosts[0].key
+            per_host = schedule.by_host([hosts[rank] for rank in group])
             for rank in group:
                 members[rank].is_running, members[rank].step = True, FIRST_STEP
                 members[rank].link.send(
@@ -147,7 +148,7 @@ class Director:
                     group=group,
                     host=None if is_beside_us else members[group[0]].link.peer,
                     port=prepared[group[0]]["port"],
-                    is_on_one_host=len({hosts[peer].key for peer in group}) == 1,
+                    ranks_per_host=list(map(len, per_host)),
                     gpu=hosts[rank].gpus.index(gpus[rank]) if gpus[rank] else None,
                     sharers=sharers[rank],
                     most_sharers=most_sharers,

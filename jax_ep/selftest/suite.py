@@ -1,7 +1,6 @@
 """Runs tests/suite in a worker, in step with the other ranks."""
 
 import os
-from collections.abc import Sequence
 
 import pytest
 
@@ -15,18 +14,15 @@ QUICK = (
     "test_the_gradient_passes_straight_through",
     "test_a_pytree_of_any_dtypes_arrives_bit_for_bit",
     "test_an_expert_named_twice_gets_two_rows",
-    "test_token_counts_around_a_chunk",
+    "(test_token_counts_around_a_chunk and not 4095)",
     "test_three_plans_outstanding_and_finished_out_of_order",
 )
 
 
 class _Plugin:
-    def __init__(self, line: Line, is_quick: bool) -> None:
-        self._line, self._is_quick = line, is_quick
+    def __init__(self, line: Line) -> None:
+        self._line = line
         self._backend = ""
-
-    def pytest_collection_modifyitems(self, items: list[pytest.Function]) -> None:
-        items[:] = [item for item in items if item.originalname in QUICK or not self._is_quick]
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.failed:
@@ -56,15 +52,16 @@ class _Plugin:
             self._line.give_up(crash.message if crash else report.longreprtext)
 
 
-def _arguments(options: Options) -> Sequence[str]:
+def _arguments(options: Options) -> list[str]:
     """The project's settings, and none from a file that happens to be near."""
     root = kit.root()
     arguments = [str(root / "tests/suite"), "-c", os.devnull, "-o", "filterwarnings=error"]
     arguments += [f"--rootdir={root}", f"--confcutdir={root}", "-p", "no:cacheprovider"]
     # Output that is captured would be lost in a crash.
     arguments += ["--capture=no", "--verbose", "--tb=short", "--color=no", "-rs"]
+    filters = [options.keywords.strip(), " or ".join(QUICK) * options.is_quick]
     chosen = {
-        "-k": options.keywords,
+        "-k": " and ".join(f"({expression})" for expression in filters if expression),
         "--backend": options.backend,
         "--ranks-per-domain": options.ranks_per_domain,
     }
@@ -73,7 +70,7 @@ def _arguments(options: Options) -> Sequence[str]:
 
 def run(line: Line, options: Options) -> None:
     os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
-    status = pytest.main(list(_arguments(options)), plugins=[_Plugin(line, options.is_quick)])
+    status = pytest.main(_arguments(options), plugins=[_Plugin(line)])
     if status not in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED):
         hint = "; check -k" * (status == pytest.ExitCode.USAGE_ERROR and bool(options.keywords))
         line.give_up(f"pytest ended with status {int(status)}{hint}")
