@@ -31,7 +31,7 @@ message(STATUS "jax_ep: nvcc ${nvcc_version}, for architectures ${CMAKE_CUDA_ARC
 enable_language(CUDA)
 
 # Keeps this machine's folders out of __FILE__. The flags are in a file, because nvcc would cut them
-# at any space or comma.
+# at any space.
 set(prefix_maps ${PROJECT_SOURCE_DIR} ${PROJECT_BINARY_DIR} ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES}
   ${Python_INCLUDE_DIRS} ${XLA_INCLUDE_DIR} ${NVSHMEM_INCLUDE_DIR} ${nanobind_folder})
 list(TRANSFORM prefix_maps REPLACE "(.+)" "\"-ffile-prefix-map=\\1=.\"\n")
