@@ -1,5 +1,6 @@
 """Jobs of several processes: on the GPUs if there are any, and otherwise on CPU."""
 
+import contextlib
 import os
 import pathlib
 import re
@@ -65,6 +66,19 @@ def test_the_suite(tmp_path, num_processes, domain_size):
     assert result.stdout.endswith("PASSED\n" if NUM_GPUS else "kernels were NOT tested\n")
     for rank in range(num_processes):
         assert re.search(r"\d\d passed", (tmp_path / f"rank-{rank}.log").read_text())
+
+
+@needs_gpu
+@pytest.mark.parametrize("domain_size", [None, 4])
+def test_a_hundred_thousand_mixed_operations_are_exact(job, domain_size):
+    with contextlib.ExitStack() as stack:
+        is_shared = NUM_GPUS < 8 and "CUDA_MPS_PIPE_DIRECTORY" not in os.environ
+        environment = forced(domain_size) | (stack.enter_context(launch.mps()) if is_shared else {})
+        statuses, logs = job(
+            8, "tests.programs.soak", "100000", timeout_s=1800, environment=environment
+        )
+    assert all(re.search(r"\d{6} operations, 0 wrong values", log) for log in logs)
+    assert statuses == [0] * 8
 
 
 def test_other_settings_name_both_processes(job):
