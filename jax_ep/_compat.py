@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 from jax._src import config, dispatch, distributed, sharding_impls
+from jax._src.clusters import ClusterEnv
 from jax._src.interpreters import batching, mlir
 from jax.core import ShapedArray
 from jax.experimental import compute_on
@@ -24,6 +25,12 @@ lower_fun = mlir.lower_fun
 def coordination_client() -> Any:
     """The client that `jax.distributed.initialize` made, or None."""
     return distributed.global_state.client
+
+
+def detect_cluster(method: str) -> tuple[str, int, int]:
+    """The coordinator, process count and id that `jax.distributed.initialize` would use."""
+    found: tuple = ClusterEnv.auto_detect_unset_distributed_params(None, None, None, [], method, 60)
+    return found[:3]
 
 
 def varying_axes(value: Any) -> frozenset[Any]:

@@ -8,6 +8,7 @@ import os
 import re
 from collections.abc import Sequence
 
+from jax_ep import _compat
 from jax_ep.runtime import quantities
 
 LOCAL, BY_HAND = "local processes", "--coordinator"
@@ -135,17 +136,9 @@ def _place_task(launcher: str, coordinator: tuple[str, int] | None) -> Place:
 
 def _ask_jax(method: str) -> tuple[str, int, int]:
     try:
-        return detect_cluster(method)
+        return _compat.detect_cluster(method)
     except (ImportError, KeyError, RuntimeError, ValueError) as error:
         raise ValueError(
             f"JAX's detection of the job by {method!r} failed with {error!r}. "
             "Pass --coordinator HOST:PORT with rank 0's host"
         ) from None
-
-
-def detect_cluster(method: str) -> tuple[str, int, int]:
-    """The coordinator, process count and id that `jax.distributed.initialize` would use."""
-    from jax._src.clusters import ClusterEnv
-
-    found: tuple = ClusterEnv.auto_detect_unset_distributed_params(None, None, None, [], method, 60)
-    return found[:3]
