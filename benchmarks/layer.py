@@ -1,6 +1,7 @@
 """The whole layer, forward and backward: against plain JAX, and against the three calls."""
 
 import functools
+from typing import Any
 
 from jax import lax
 
@@ -36,24 +37,44 @@ def compare_with_plain_jax(model: Model) -> None:
         report(f"  sort, gathers and lax.ragged_dot, {name} routing", time)
 
 
+def time_the_idle_loop(model: Model) -> None:
+    """What `moe` pays to be ready for further rounds, on a GPU that no other rank competes for.
+
+    A lone rank has a loop only if its capacity is below the worst case, so one choice goes nowhere.
+    """
+    programs = _compile_with_and_without_loop(model, capacity_factor=1 - 0.5 / models.TOP_K)
+    params, x, ids, weights = model.draw()
+    _time_in_turns(model, programs, params, x, ids.at[:, -1].set(-1), weights, calls=3)
+
+
 def compare_with_the_three_calls(model: Model) -> None:
-    """On several ranks, where `moe` must be ready for further rounds."""
-    lowered = model.lower(functools.partial(models.dropless, capacity_factor=CAPACITY_FACTOR))
-    dropless, in_graph = lowered.compile(), lowered.compile(WITH_LOOPS)
-    by_hand, worst_case = (
-        model.lower(functools.partial(models.by_hand, capacity_factor=factor)).compile()
-        for factor in (CAPACITY_FACTOR, None)
-    )
-    programs = {"the three calls": by_hand, "moe": dropless, "worst-case capacity": worst_case}
-    for name, program in programs.items():
+    """On several ranks, which must also agree on the number of rounds."""
+    programs = _compile_with_and_without_loop(model, CAPACITY_FACTOR)
+    worst_case = model.lower(models.by_hand).compile()
+    names = "the three calls", "moe", "worst-case capacity"
+    for name, program in zip(names, [*programs[:2], worst_case], strict=True):
         num_bytes = program.memory_analysis().temp_size_in_bytes
         report(f"{model.name}, temporary memory per rank: {name}", num_bytes / 1e6, "MB")
 
-    arguments = params, x, ids, weights = model.draw()
-    models.check_agreement(dropless(*arguments)[0], by_hand(*arguments)[0], tolerance=0)
-    hand_time, our_time = in_turns([by_hand, dropless], *arguments, calls=1, runs=15)
-    report(f"{model.name}: the three calls", hand_time)
-    report("  moe", our_time)
+    params, x, ids, weights = model.draw()
+    _time_in_turns(model, programs, params, x, ids, weights, calls=1)
     skewed = params, x, sharded(lambda ids: ids * 0)(ids), weights
-    report("  moe, every token on one expert", microseconds(dropless, *skewed, calls=1, runs=2))
-    report("  moe, with loops in command buffers", microseconds(in_graph, *arguments, calls=1))
+    report("  moe, every token on one expert", microseconds(programs[1], *skewed, calls=1, runs=2))
+
+
+def _compile_with_and_without_loop(model: Model, capacity_factor: float) -> list[Any]:
+    """The three calls, `moe`, and `moe` with its loops in command buffers."""
+    by_hand, dropless = (
+        model.lower(functools.partial(layer, capacity_factor=capacity_factor))
+        for layer in (models.by_hand, models.dropless)
+    )
+    return [by_hand.compile(), dropless.compile(), dropless.compile(WITH_LOOPS)]
+
+
+def _time_in_turns(model: Model, programs: list[Any], *arguments: Any, calls: int) -> None:
+    for program in programs[1:]:
+        models.check_agreement(program(*arguments)[0], programs[0](*arguments)[0], tolerance=0)
+    times = in_turns(programs, *arguments, calls=calls, runs=15)
+    names = f"{model.name}: the three calls", "  moe", "  moe, with loops in command buffers"
+    for name, time in zip(names, times, strict=True):
+        report(name, time)
