@@ -12,6 +12,9 @@ from jax_ep.runtime import nvshmem
 from tests.network import hosts
 from tests.network.mlx5 import STAY_READY
 
+# Then the mock must be loaded first, or the plugin would send its commands to the real library.
+HAS_MLX5 = bool(ctypes.util.find_library("mlx5"))
+
 
 @pytest.fixture(scope="module")
 def seen(mock_mlx5, tmp_path_factory):
@@ -35,8 +38,8 @@ def seen(mock_mlx5, tmp_path_factory):
     hosts_map = [{"maps": [0, 1]}, {"maps": [0, 1]}, {}]
     rack = {"fabric": "rack/1", "maps": [0, 1, 2]}
     rounds = {
-        "one_host": job(host=str(bonded.root), namespace=0, without_mlx5=True),
-        "no_mlx5": job(without_mlx5=True),
+        "one_host": job(host=str(bonded.root), namespace=0, without_mlx5=not HAS_MLX5),
+        "no_mlx5": job(without_mlx5=not HAS_MLX5),
         "unhooked_failure": job(settings=off, starts_ibgda=False),
         "unhooked": job(settings=off),
         "defaults": job(),
@@ -113,7 +116,7 @@ def test_off_installs_no_hook(seen):
     assert (process["status"]["hooked_qps"], process["status"]["ibgda_started"]) == (None, True)
 
 
-@pytest.mark.skipif(bool(ctypes.util.find_library("mlx5")), reason="needs a host without libmlx5")
+@pytest.mark.skipif(HAS_MLX5, reason="needs a host without libmlx5")
 def test_a_hook_that_cannot_be_installed_is_a_warning(seen):
     for process in seen["no_mlx5"]:
         assert warns(process, "QP hook could not be installed .*libmlx5.so.1")
