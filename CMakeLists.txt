@@ -83,6 +83,8 @@ function(add_network_library name source)
   set_target_properties(${name} PROPERTIES CUDA_SEPARABLE_COMPILATION ON LINKER_LANGUAGE CXX)
   target_link_libraries(${name} PRIVATE network_kernels)
   target_link_options(${name} PRIVATE "$<HOST_LINK:LINKER:--exclude-libs=ALL>")
+  # The paths that nvlink records can be blanked only in code that is not compressed.
+  target_link_options(${name} PRIVATE "$<DEVICE_LINK:--no-compress>")
   add_custom_command(TARGET ${name} POST_BUILD VERBATIM COMMAND
     "${Python_EXECUTABLE}" "${PROJECT_SOURCE_DIR}/cmake/blank_link_paths.py" $<TARGET_FILE:${name}>)
 endfunction()

@@ -52,6 +52,8 @@ def installed(setting: str, *build_folders: str) -> None:
     assert (is_pure, len(libraries)) == ((True, 0) if setting == "off" else (False, 2)), libraries
     for library in libraries:
         _check_library(library)
+    if setting == "13":  # Its nvlink records folders, which compression would hide from the search.
+        assert b" -cpu-arch " in files["libjax_ep_network.so"].read_bytes()
     if libraries:
         import _jax_ep_native as extension
 

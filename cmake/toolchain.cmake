@@ -14,7 +14,7 @@ print(next((path for path in paths if path.exists()), ''))"
   set(${result} "${path}" PARENT_SCOPE)
 endfunction()
 
-set(oldest_nvcc 12.1)
+set(oldest_nvcc 12.6)  # Up to 12.4, cudaLaunchKernel refuses a kernel's own pointer type.
 string(CONCAT nvcc_advice
   "Set CUDACXX to such an nvcc or CUDA_HOME to its toolkit, or choose another build with "
   "JAX_EP_CUDA=13, 12 or off. A build folder keeps the nvcc that it first found.")
