@@ -12,7 +12,6 @@ from jax_ep.runtime import nvshmem
 from tests.network import hosts
 from tests.network.mlx5 import STAY_READY
 
-# Then the mock must be loaded first, or the plugin would send its commands to the real library.
 HAS_MLX5 = bool(ctypes.util.find_library("mlx5"))
 
 
@@ -38,8 +37,9 @@ def seen(mock_mlx5, tmp_path_factory):
     hosts_map = [{"maps": [0, 1]}, {"maps": [0, 1]}, {}]
     rack = {"fabric": "rack/1", "maps": [0, 1, 2]}
     rounds = {
-        "one_host": job(host=str(bonded.root), namespace=0, without_mlx5=not HAS_MLX5),
-        "no_mlx5": job(without_mlx5=not HAS_MLX5),
+        "one_host": job(host=str(bonded.root), namespace=0, without_mlx5=True),
+        # A real libmlx5 would be loaded here, and then be sent the commands meant for the mock.
+        **({} if HAS_MLX5 else {"no_mlx5": job(without_mlx5=True)}),
         "unhooked_failure": job(settings=off, starts_ibgda=False),
         "unhooked": job(settings=off),
         "defaults": job(),
