@@ -44,6 +44,10 @@ target_include_directories(options SYSTEM INTERFACE ${CMAKE_CUDA_TOOLKIT_INCLUDE
 target_compile_options(options INTERFACE
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>"
   "$<$<COMPILE_LANGUAGE:CUDA>:--threads=0>")
+if(nvcc_version VERSION_LESS 12.9)
+  # Only device code includes it, but the host code that older nvccs generate names its variables.
+  target_compile_options(options INTERFACE "$<$<COMPILE_LANGUAGE:CUDA>:--pre-include=cuda/atomic>")
+endif()
 
 set(kernel_sources
   xla_ffi/kernels/combine.cu
