@@ -218,8 +218,7 @@ def test_variables_follow_the_version(monkeypatch):
     assert new[0] not in nvshmem.variables((3, 9, 1), plan)
 
 
-def test_the_installed_nvshmem_knows_every_variable():
-    library = nvshmem.load()
+def test_the_installed_nvshmem_knows_every_variable(library):
     paths = [library.path, library.ibgda_plugin, *library.path.parent.glob("*bootstrap_uid*")]
     binaries = b"".join(path.read_bytes() for path in paths)
     plan = plan_on(Nic("ibp3s0"), traffic_class=1, service_level=1, gid_index=1)
