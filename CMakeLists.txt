@@ -44,6 +44,10 @@ target_include_directories(options SYSTEM INTERFACE ${CMAKE_CUDA_TOOLKIT_INCLUDE
 target_compile_options(options INTERFACE
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>"
   "$<$<COMPILE_LANGUAGE:CUDA>:--threads=0>")
+if(nvcc_version VERSION_LESS 12.9)
+  # Only device code includes it, but the host code that older nvccs generate names its variables.
+  target_compile_options(options INTERFACE "$<$<COMPILE_LANGUAGE:CUDA>:--pre-include=cuda/atomic>")
+endif()
 
 set(kernel_sources
   xla_ffi/kernels/combine.cu
@@ -83,6 +87,8 @@ function(add_network_library name source)
   set_target_properties(${name} PROPERTIES CUDA_SEPARABLE_COMPILATION ON LINKER_LANGUAGE CXX)
   target_link_libraries(${name} PRIVATE network_kernels)
   target_link_options(${name} PRIVATE "$<HOST_LINK:LINKER:--exclude-libs=ALL>")
+  # The paths that nvlink records can be blanked only in code that is not compressed.
+  target_link_options(${name} PRIVATE "$<DEVICE_LINK:--no-compress>")
   add_custom_command(TARGET ${name} POST_BUILD VERBATIM COMMAND
     "${Python_EXECUTABLE}" "${PROJECT_SOURCE_DIR}/cmake/blank_link_paths.py" $<TARGET_FILE:${name}>)
 endfunction()
