@@ -74,7 +74,7 @@ def _find_obstacle(gpu: Any, factors: Sequence[Any]) -> str | None:
         # Not at the top: Pallas is slow to import, and of no use without a GPU.
         from jax_ep.layers.hopper_pipeline import SIDE
     except ImportError as error:
-        return f"JAX cannot import Mosaic GPU ({error}). Install absl-py and jax[cuda13]"
+        return f"JAX cannot import Mosaic GPU ({error}). Install the cuda12 or cuda13 extra"
     if odd := [size for x in factors for size in x.shape[1:] if size % SIDE]:
         return f"w has a side of {min(odd)}. Pad its last two dimensions to multiples of {SIDE}"
     return None

@@ -13,7 +13,16 @@ import jax
 from jax_ep.network import pci, sysfs
 from jax_ep.network.domains import Reach
 from jax_ep.network.nics import find_nics
-from jax_ep.runtime import environment, native, nvshmem, rdma, rdma_plan, rendezvous, topology
+from jax_ep.runtime import (
+    build,
+    environment,
+    native,
+    nvshmem,
+    rdma,
+    rdma_plan,
+    rendezvous,
+    topology,
+)
 from jax_ep.runtime.config import Config
 from jax_ep.runtime.errors import CommunicationError
 from jax_ep.runtime.native import KernelsUnavailable
@@ -162,8 +171,9 @@ def _describe() -> dict[str, Any]:
             "jax.distributed.initialize()"
         }
     try:
-        gpu, address, num_sms = native.extension().describe_device(native.ordinal())
+        build.check_device(jax.local_devices()[0])
         library = nvshmem.load()
+        gpu, address, num_sms = native.extension().describe_device(native.ordinal())
     except (KernelsUnavailable, RuntimeError) as error:
         return {"obstacle": str(error)}
     found = {"gpu": gpu.hex(), "pci_address": address, "num_sms": num_sms}

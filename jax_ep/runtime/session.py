@@ -10,7 +10,16 @@ import jax
 import numpy as np
 
 from jax_ep._version import __version__
-from jax_ep.runtime import bootstrap, native, one_process, rdma, rendezvous, topology
+from jax_ep.runtime import (
+    bootstrap,
+    build,
+    native,
+    nvshmem,
+    one_process,
+    rdma,
+    rendezvous,
+    topology,
+)
 from jax_ep.runtime.config import Config, settings_that
 from jax_ep.runtime.errors import CommunicationError, warn_of
 from jax_ep.runtime.native import KernelsUnavailable
@@ -106,6 +115,20 @@ def _configure(config: Config) -> None:
         rdma.confirm(num_remote_peers=jax.process_count() - len(mapped))
     if _session != previous and _session.connection:
         warn_of(_session.connection.topology.findings)
+    if previous is None and _has_nvidia_gpu():
+        _warn_of_mismatch()
+
+
+def _warn_of_mismatch() -> None:
+    """Other obstacles can wait for a program that wants the kernels. This one is a bad install."""
+    try:
+        build.check_device(jax.local_devices()[0])
+        if jax.process_count() > 1:
+            nvshmem.load()
+    except build.Mismatch as mismatch:
+        warn_of([mismatch.finding])
+    except KernelsUnavailable:
+        pass
 
 
 def _reconfigure(session: Session, config: Config) -> Session:

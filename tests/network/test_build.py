@@ -12,7 +12,7 @@ import pytest
 
 import jax_ep
 from jax_ep.backends import selection
-from jax_ep.runtime import build, fatbin, native, nvshmem
+from jax_ep.runtime import build, fatbin, native, nvshmem, rendezvous, session
 from tests.test_lowering import assert_falls_back, calls, layer, lower
 
 OTHER_CUDA = {12: 13, 13: 12}
@@ -89,6 +89,42 @@ def test_which_gpus_an_architecture_serves(built_for, architectures, served):
         else:
             with pytest.raises(build.Mismatch, match=f"capability {capability}"):
                 build.check_device(gpu(13, capability))
+
+
+@pytest.fixture
+def start(monkeypatch):
+    """Calls `initialize` as the first of several like processes. It must not get as far as CUDA."""
+
+    def run(device, num_processes):
+        monkeypatch.setattr(jax, "local_devices", lambda: [device])
+        monkeypatch.setattr(jax, "local_device_count", lambda: 1)
+        monkeypatch.setattr(jax, "process_count", lambda: num_processes)
+        monkeypatch.setattr(rendezvous, "all_gather", lambda _, own, __: [own] * num_processes)
+        monkeypatch.setattr(native.extension(), "describe_device", pytest.fail)
+        monkeypatch.setattr(session, "_session", None)
+        jax_ep.initialize()
+
+    return run
+
+
+@pytest.mark.parametrize("num_processes", [1, 2])
+def test_initialize_names_a_plugin_for_another_cuda(start, built_for, num_processes):
+    built_for(12)
+    words = "built for CUDA 12, but JAX's plugin is for CUDA 13"
+    with pytest.warns(jax_ep.SetupWarning, match=words):
+        start(gpu(13), num_processes)
+    assert (words in session.current().obstacle) == (num_processes > 1)
+
+
+def test_initialize_names_an_nvshmem_for_another_cuda_if_it_needs_one(start, built_for, library):
+    other = OTHER_CUDA[build.cuda_version()[0]]
+    built_for(other)
+    with warnings.catch_warnings(action="error"):
+        start(gpu(other), 1)
+    words = f"built for CUDA {other}, but the NVSHMEM at"
+    with pytest.warns(jax_ep.SetupWarning, match=words):
+        start(gpu(other), 2)
+    assert f"on process 0, jax_ep was {words}" in session.current().obstacle
 
 
 def test_the_library_itself_tells_its_cuda(library):
