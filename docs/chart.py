@@ -1,0 +1,68 @@
+"""Draws speed.svg from the tables of benchmarks.md. Needs matplotlib: python docs/chart.py"""
+
+import pathlib
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from matplotlib import pyplot
+
+DOCS = pathlib.Path(__file__).parent
+OURS, THEIRS, FLOOR = "#1f6feb", "#9aa4b0", "#24292f"
+
+Table = dict[str, list[float]]
+
+
+def read_table(heading: str) -> Table:
+    """The first table under a heading: each row's label, and the first number in each other cell."""
+    section = (DOCS / "benchmarks.md").read_text().split(f"\n## {heading}\n")[1]
+    lines = re.findall(r"(?:^\|.*\n)+", section, re.MULTILINE)[0].splitlines()
+    rows = (line.strip("|").split("|") for line in lines)
+    return {label.strip(): list(map(_read_number, cells)) for label, *cells in rows}
+
+
+def _read_number(cell: str) -> float:
+    found = re.search(r"\d[\d,]*", cell)
+    return float(found[0].replace(",", "")) if found else float("nan")
+
+
+def draw_pairs(axes: Any, pairs: Mapping[str, tuple[float, float]], baseline: str) -> None:
+    for side, (name, color) in enumerate([("jax_ep", OURS), (baseline, THEIRS)]):
+        places = [index + 0.4 * side - 0.2 for index in range(len(pairs))]
+        times = [pair[side] for pair in pairs.values()]
+        axes.bar_label(axes.bar(places, times, 0.38, color=color, label=name), fmt="{:,.0f}")
+    axes.set_xticks(range(len(pairs)), pairs)
+    axes.set_xlim(-0.6, len(pairs) - 0.4)
+
+
+def draw_eight_ranks(axes: Any) -> None:
+    table = read_table("8 ranks, 4096 tokens each")
+    works = "plan + dispatch", "combine", "plan + FP8 dispatch"
+    pairs = {work: (table[work][0], table[work][2]) for work in works}
+    draw_pairs(axes, pairs, "DeepEP V2, measured separately")
+    axes.hlines(table["floor"][0], -0.5, 1.5, FLOOR, "dashed", label="floor in bfloat16")
+    axes.set_title("8 ranks of 4096 tokens")
+
+
+def draw_one_rank(axes: Any) -> None:
+    table = read_table("One rank on all SMs, 4096 tokens")
+    ours, plain = table["plan, dispatch, combine and both backward passes"]
+    draw_pairs(axes, {"forward and backward": (ours, plain)}, "plain XLA")
+    axes.set_title("One rank")
+
+
+def main() -> None:
+    pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "jax_ep", "font.size": 9})
+    figure, panels = pyplot.subplots(1, 2, figsize=(8, 3.2), width_ratios=[3, 1], layout="tight")
+    for axes, draw in zip(panels, [draw_eight_ranks, draw_one_rank], strict=True):
+        draw(axes)
+        axes.set_ylabel("µs")
+        axes.set_ylim(0, 1.5 * axes.get_ylim()[1])
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.legend(frameon=False, loc="upper right")
+    figure.suptitle("All ranks on one H200, so not NVLink or RDMA. Lower is better.")
+    figure.savefig(DOCS / "speed.svg", metadata={"Date": None})
+
+
+if __name__ == "__main__":
+    main()
