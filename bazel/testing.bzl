@@ -1,0 +1,2 @@
+GPU_TAGS = ["gpu"]
+GPU_VARIABLES = []
