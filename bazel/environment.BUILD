@@ -45,9 +45,10 @@ filegroup(
     srcs = glob(["cuda/libcudadevrt.a"], allow_empty = True),
 )
 
+# They include parts of the toolkit that none of our own host code does.
 cc_library(
     name = "nvshmem_headers",
-    hdrs = glob(["nvshmem/include/**"], allow_empty = True),
+    hdrs = glob(["nvshmem/include/**", "cuda/include/nv/**"], allow_empty = True),
     includes = ["nvshmem/include"],
     deps = [":cuda_runtime"],
 )

@@ -1,8 +1,8 @@
 """Rules that gather and place files."""
 
-def below(name, exclude = []):
+def below(name):
     """The target of this name in each package directly below this one, so that none is forgotten."""
-    folders = native.subpackages(include = ["**"], exclude = exclude, allow_empty = True)
+    folders = native.subpackages(include = ["**"], allow_empty = True)
     return ["//%s/%s:%s" % (native.package_name(), folder, name) for folder in folders]
 
 def folder_files(name = "files"):
@@ -10,15 +10,15 @@ def folder_files(name = "files"):
     own = native.glob(["**"], exclude = ["**/__pycache__/**"])
     native.filegroup(name = name, srcs = own + below(name), visibility = ["//:__subpackages__"])
 
-def _beside_impl(ctx):
-    link = ctx.actions.declare_file(ctx.file.src.basename)
+def _link_impl(ctx):
+    link = ctx.outputs.out
     ctx.actions.symlink(output = link, target_file = ctx.file.src)
     return [DefaultInfo(files = depset([link]), runfiles = ctx.runfiles([link]))]
 
-beside = rule(
+link = rule(
     doc = "Puts another package's file beside this one's outputs.",
-    implementation = _beside_impl,
-    attrs = {"src": attr.label(allow_single_file = True)},
+    implementation = _link_impl,
+    attrs = {"out": attr.output(), "src": attr.label(allow_single_file = True)},
 )
 
 def _text_file_impl(ctx):

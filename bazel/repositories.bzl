@@ -28,6 +28,12 @@ def _environment_impl(ctx):
         fail("jax_ep: " + result.stderr)
     found = json.decode(result.stdout)
 
+    is_dependency = ctx.workspace_root != project.dirname
+    if is_dependency and any([path.startswith("/tmp/") for path in found["links"].values()]):
+        # buildifier: disable=print
+        print("jax_ep: the sandbox hides Python or CUDA in /tmp, unless you pass " +
+              "--noincompatible_sandbox_hermetic_tmp.")
+
     for folder in found["package_folders"]:
         ctx.path(folder).readdir(watch = "yes")
     for name, path in found["links"].items():

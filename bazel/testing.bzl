@@ -1,2 +1,0 @@
-GPU_TAGS = ["gpu"]
-GPU_VARIABLES = []
