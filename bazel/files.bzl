@@ -1,9 +1,13 @@
 """Rules that gather and place files."""
 
+# .bazelignore does not hide it from `subpackages`.
+_OTHER_WORKSPACE = "examples/bazel"
+
 def below(name):
     """The target of this name in each package directly below this one, so that none is forgotten."""
     folders = native.subpackages(include = ["**"], allow_empty = True)
-    return ["//%s/%s:%s" % (native.package_name(), folder, name) for folder in folders]
+    packages = [native.package_name() + "/" + folder for folder in folders]
+    return ["//%s:%s" % (package, name) for package in packages if package != _OTHER_WORKSPACE]
 
 def folder_files(name = "files"):
     """Everything in this folder and below it, for the tests that read or compile sources."""

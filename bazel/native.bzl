@@ -10,7 +10,7 @@ load(":cuda.bzl", "cuda_device_link", "cuda_objects")
 HAS_CUDA = CUDA != "off"
 
 # For `target_compatible_with`: patterns such as //... skip what cannot be built.
-NEEDS_CUDA = [] if HAS_CUDA else [Label("@platforms//:incompatible")]
+NEEDS_CUDA = [] if HAS_CUDA else [Label(":built_with_cuda")]
 
 CUDA_RUNTIME = Label("@jax_ep_environment//:cuda_runtime")
 

@@ -75,6 +75,12 @@ def check_packages(cuda: str, oldest_jaxlib: str, needs_oldest: bool) -> None:
     }
     if missing := [requirement for requirement, met in is_met.items() if not met]:
         refuse(f"{sys.executable} lacks packages that the build needs.", *missing)
+    if installed("nvidia-nvshmem-cu12") and installed("nvidia-nvshmem-cu13"):
+        refuse(
+            "nvidia-nvshmem-cu12 and nvidia-nvshmem-cu13 have overwritten each other. Uninstall "
+            "both, and then install one.",
+            f"{nvshmem}=={dotted(OLDEST_NVSHMEM)}",
+        )
     if needs_oldest and installed("jaxlib") != numbers(oldest_jaxlib):
         refuse(
             f"With register_python = False, your programs may run on any jaxlib, and the headers "
