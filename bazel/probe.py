@@ -160,7 +160,8 @@ def describe(checkout: pathlib.Path, needs_oldest_jaxlib: bool) -> dict[str, Any
     cuda = chosen_cuda()
     packages = sorted(f"{x.name}=={x.version}\n" for x in importlib.metadata.distributions())
     links: dict[str, Any] = {}
-    toolkit = {"settings": {"NVCC": "", "NVCC_VERSION": [], "GPU_CODES": []}, "banner": ""}
+    absent = {"NVCC": "", "NVCC_VERSION": [], "GPU_CODES": []}
+    toolkit: dict[str, Any] = {"settings": absent, "banner": ""}
     if cuda != "off":
         oldest_jaxlib = read(checkout / "pyproject.toml", r'"jax>=([\d.]+)"')
         check_packages(cuda, oldest_jaxlib, needs_oldest_jaxlib)

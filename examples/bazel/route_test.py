@@ -4,7 +4,7 @@ import pathlib
 import unittest
 
 import jax
-import route
+import route  # type: ignore[import-not-found]
 
 
 class RouteTest(unittest.TestCase):
