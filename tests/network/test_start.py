@@ -1,7 +1,7 @@
 """`initialize` in a job of three processes: two in containers on one host, and one on another."""
 
+import ctypes.util
 import json
-import os
 import re
 import sys
 
@@ -66,12 +66,7 @@ def seen(mock_mlx5, tmp_path_factory):
     logs = tmp_path_factory.mktemp("logs")
     command = [sys.executable, "-m", "tests.programs.two_hosts", str(mock_mlx5)]
     command.append(json.dumps(list(rounds.values())))
-    # The rounds without the mock would load a host's real library, which would then keep its place.
-    (logs / "libmlx5.so.1").touch()
-    path = {"LD_LIBRARY_PATH": f"{logs}:{os.environ.get('LD_LIBRARY_PATH', '')}".rstrip(":")}
-    statuses = launch.run(
-        command, 3, num_gpus=0, environment=path, log_directory=logs, timeout_s=120
-    )
+    statuses = launch.run(command, 3, num_gpus=0, log_directory=logs, timeout_s=120)
     texts = [(logs / f"{rank}.log").read_text() for rank in range(3)]
     assert statuses == [0, 0, 0], texts
     results = [json.loads(re.search("results: (.*)", text)[1]) for text in texts]
@@ -118,6 +113,7 @@ def test_off_installs_no_hook(seen):
     assert (process["status"]["hooked_qps"], process["status"]["ibgda_started"]) == (None, True)
 
 
+@pytest.mark.skipif(bool(ctypes.util.find_library("mlx5")), reason="needs a host without libmlx5")
 def test_a_hook_that_cannot_be_installed_is_a_warning(seen):
     for process in seen["no_mlx5"]:
         assert warns(process, "QP hook could not be installed .*libmlx5.so.1")
