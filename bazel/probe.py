@@ -21,7 +21,7 @@ from typing import Any, NoReturn
 
 OLDEST_NVSHMEM = (3, 4, 5)
 OLDEST_NANOBIND = (2, 5)
-OLDEST_NVCC = (12, 1)
+OLDEST_NVCC = (12, 6)
 _TOOLKIT = "cuda-toolkit[nvcc,cudart,cccl,crt,nvvm]==13.0.*"
 _WITHOUT_CUDA = "To build without the cuda backend, pass --repo_env=JAX_EP_CUDA=off."
 

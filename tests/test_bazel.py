@@ -123,7 +123,7 @@ FOR_12 = {"jaxlib": "0.11.2", "nanobind": "2.5.0", "nvidia-nvshmem-cu12": "3.4.5
         (FOR_12, ["--oldest-jaxlib"], {"JAX_EP_CUDA": "12"}, "headers of 0.11.2 would break"),
         (FOR_12, [], {"JAX_EP_CUDA": "12"}, "no nvcc for CUDA 12 on PATH. .*CUDACXX"),
         (FOR_12, [], {"JAX_EP_CUDA": "12", "nvcc": "13.0"}, "is 12, but .*nvcc is release 13.0"),
-        (FOR_12, [], {"JAX_EP_CUDA": "12", "nvcc": "12.0"}, "12.1 is the oldest"),
+        (FOR_12, [], {"JAX_EP_CUDA": "12", "nvcc": "12.4"}, "12.6 is the oldest"),
         (FOR_12, [], {"JAX_EP_CUDA": "12", "CUDA_HOME": "/none"}, "/none, which has no bin/nvcc"),
         (FOR_12 | {"nvidia-nvshmem-cu13": "3.4.5"}, [], {"nvcc": "13.0"}, "overwritten each other"),
         ({}, [], {"JAX_EP_CUDA": "11"}, "must be 13, 12 or off, not '11'"),
