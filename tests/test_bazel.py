@@ -63,7 +63,8 @@ def test_cmakes_definitions_and_options_are_in_the_rules():
 def test_no_folder_is_forgotten():
     """Within these, the rules glob."""
     named = re.findall(r'"//(\w+):files"', (ROOT / "BUILD.bazel").read_text())
-    assert {path.parent.name for path in ROOT.glob("*/__init__.py")} <= set(named)
+    packages = [path.parent for path in ROOT.glob("*/__init__.py")]
+    assert {x.name for x in packages if not x.is_symlink()} <= set(named)  # bazel-bin is a link.
     patterns = "**/*.py", "**/*.cc", "**/*.cu", "**/*.h"
     folders = {path.parent for top in named for x in patterns for path in (ROOT / top).glob(x)}
     assert [folder for folder in folders if not (folder / "BUILD.bazel").exists()] == []
