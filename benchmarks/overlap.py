@@ -17,6 +17,8 @@ from benchmarks.timing import in_turns
 from benchmarks.workload import report
 
 NUM_SMS = 16
+# jax 0.11.2 records a command buffer as one chain, whichever stream its calls were meant for.
+WITHOUT_OUR_CALLS_IN_GRAPHS = {"xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUDNN"}
 SETTINGS: dict[str, dict[str, Any]] = {
     f"one after another, on {NUM_SMS} SMs": {"num_sms": NUM_SMS, "overlap": False},
     f"overlapped, on {NUM_SMS} SMs": {"num_sms": NUM_SMS, "overlap": True},
@@ -46,7 +48,8 @@ def run(model: models.Model) -> None:
     programs = []
     for settings in SETTINGS.values():
         jax_ep.initialize(jax_ep.Config(**settings))
-        programs.append(model.lower(in_halves).compile())
+        options = WITHOUT_OUR_CALLS_IN_GRAPHS if settings["overlap"] else {}
+        programs.append(model.lower(in_halves).compile(options))
     jax_ep.initialize(jax_ep.Config())
     arguments = model.draw()
     for program in programs[1:]:

@@ -112,7 +112,7 @@ def _summon_scheduler() -> None:
     call = stablehlo.CustomCallOp(
         [nothing], [], "AllocateBuffer", has_side_effect=ir.BoolAttr.get(True)
     )
-    hint = {"scheduler_hint": ir.StringAttr.get("force_delay")}
+    hint: dict[str, ir.Attribute] = {"scheduler_hint": ir.StringAttr.get("force_delay")}
     call.attributes["mhlo.frontend_attributes"] = ir.DictAttr.get(hint)
 
 
