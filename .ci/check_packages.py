@@ -121,7 +121,7 @@ def requirements() -> None:
     cuda12 = common | {"nvidia-nvshmem-cu12"}
     cuda13 = common | {"nvidia-nvshmem-cu13", "cuda-toolkit"}
     refused = None
-    cases = {
+    cases: dict[str, dict] = {
         "linux": {None: cuda13, "": cuda13, " 13": cuda13, "12 ": cuda12, "oFF\t": set()}
         | dict.fromkeys(["11", "123", "12.9", "on", "off 12"], refused),
         "darwin": {None: set(), "OFF": set(), "12": refused, "13": refused, "x": refused},
