@@ -1,4 +1,4 @@
-"""Draws speed.svg from the tables of benchmarks.md. Needs matplotlib: python docs/chart.py"""
+"""Draws the charts from the tables of benchmarks.md. Needs matplotlib: python docs/chart.py"""
 
 import pathlib
 import re
@@ -9,15 +9,23 @@ from matplotlib import pyplot
 
 DOCS = pathlib.Path(__file__).parent
 OURS, THEIRS, FLOOR = "#1f6feb", "#9aa4b0", "#24292f"
+STYLE: Any = {
+    "axes.spines.right": False,
+    "axes.spines.top": False,
+    "font.size": 9,
+    "legend.frameon": False,
+    "svg.fonttype": "none",
+    "svg.hashsalt": "jax_ep",  # The same tables then give the same files.
+}
 
 Table = dict[str, list[float]]
 
 
 def read_table(heading: str) -> Table:
-    """The first table under a heading: each row's label, and the first number in each other cell."""
+    """The first table under a heading: each row's label, and its cells' first numbers."""
     section = (DOCS / "benchmarks.md").read_text().split(f"\n## {heading}\n")[1]
     lines = re.findall(r"(?:^\|.*\n)+", section, re.MULTILINE)[0].splitlines()
-    rows = (line.strip("|").split("|") for line in lines)
+    rows = (line.strip("|").split("|") for line in lines if "---" not in line)
     return {label.strip(): list(map(_read_number, cells)) for label, *cells in rows}
 
 
@@ -51,17 +59,35 @@ def draw_one_rank(axes: Any) -> None:
     axes.set_title("One rank")
 
 
-def main() -> None:
-    pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "jax_ep", "font.size": 9})
+def draw_speed() -> Any:
     figure, panels = pyplot.subplots(1, 2, figsize=(8, 3.2), width_ratios=[3, 1], layout="tight")
     for axes, draw in zip(panels, [draw_eight_ranks, draw_one_rank], strict=True):
         draw(axes)
-        axes.set_ylabel("µs")
-        axes.set_ylim(0, 1.5 * axes.get_ylim()[1])
-        axes.spines[["top", "right"]].set_visible(False)
-        axes.legend(frameon=False, loc="upper right")
+        axes.set(ylabel="µs", ylim=(0, 1.5 * axes.get_ylim()[1]))
+        axes.legend(loc="upper right")
     figure.suptitle("All ranks on one H200, so not NVLink or RDMA. Lower is better.")
-    figure.savefig(DOCS / "speed.svg", metadata={"Date": None})
+    return figure
+
+
+def draw_sms() -> Any:
+    table = read_table("Time against SMs")
+    sms = table.pop("SMs per rank")
+    figure, axes = pyplot.subplots(figsize=(5, 3.2), layout="tight")
+    for work, times in table.items():
+        axes.loglog(sms, times, "o-", label=work)
+    axes.minorticks_off()
+    axes.set_xticks(sms, map("{:.0f}".format, sms))
+    ticks = [1000 * 2**power for power in range(6)]
+    axes.set_yticks(ticks, map("{:,}".format, ticks))
+    axes.set(xlabel="SMs per rank", ylabel="µs", title="8 ranks on one H200")
+    axes.legend()
+    return figure
+
+
+def main() -> None:
+    pyplot.rcParams.update(STYLE)
+    for name, draw in {"speed": draw_speed, "sms": draw_sms}.items():
+        draw().savefig(DOCS / f"{name}.svg", metadata={"Date": None})
 
 
 if __name__ == "__main__":
