@@ -7,6 +7,8 @@ from typing import Any
 
 import jax
 
+from jax_ep.launch import mps as mps  # Programs import it from here too.
+
 
 def microseconds(
     function: Callable[..., Any], *arguments: Any, calls: int = 20, runs: int = 7
