@@ -25,14 +25,19 @@ class HostMover {
 
   void reduce(const Batch& batch, const View& view) const {
     for_each_run(batch, [&](int run) {
-      char* hub = view.hubs[batch.hubs[run]];
       if (type_ == ElementType::kFloat64) {
-        const int count = view.num_bytes / sizeof(double);
-        const auto load = [](const char* row) { return reinterpret_cast<const double*>(row); };
-        memcpy(hub, sum<double>(batch, run, view, count, load).data(), view.num_bytes);
+        const auto load = [&](const char* row) {
+          const auto* values = reinterpret_cast<const double*>(row);
+          return std::vector<double>(values, values + view.num_bytes / sizeof(double));
+        };
+        const auto store = [&](char* row, const std::vector<double>& values) {
+          memcpy(row, values.data(), view.num_bytes);
+        };
+        sum(batch, run, view, load, store);
       } else {
-        const auto load = [&](const char* row) { return load_row(row, width(view), type_); };
-        store_row(hub, sum<float>(batch, run, view, width(view), load), type_);
+        sum(
+            batch, run, view, [&](const char* row) { return load_row(row, width(view), type_); },
+            [&](char* row, const std::vector<float>& values) { store_row(row, values, type_); });
       }
     });
   }
@@ -75,17 +80,24 @@ class HostMover {
  private:
   int width(const View& view) const { return view.num_bytes / size_of(type_); }
 
-  template <class Wide, class Load>
-  static std::vector<Wide> sum(const Batch& batch, int run, const View& view, int count,
-                               Load load) {
-    std::vector<Wide> sums(count);
-    for (int i = batch.run(run).begin; i < batch.run(run).end; ++i) {
-      const Link link = batch.links[i];
-      if (!link.leads_somewhere()) continue;
-      const auto row = load(view[link]);
-      for (int j = 0; j < count; ++j) sums[j] += link.weight() * row[j];
+  template <class Load, class Store>
+  static void sum(const Batch& batch, int run, const View& view, Load load, Store store) {
+    std::vector<char> own_sum(view.num_bytes);
+    auto sums = load(own_sum.data());
+    const auto add = [&](const char* row, float weight) {
+      const auto values = load(row);
+      for (size_t j = 0; j < sums.size(); ++j) sums[j] += weight * values[j];
+    };
+    for (int i = batch.run(run).begin;; ++i) {
+      if (i == batch.own_sums[run].ends) {
+        store(own_sum.data(), sums);
+        sums.assign(sums.size(), -0.0f);
+      }
+      if (i == batch.own_sums[run].joins) add(own_sum.data(), 1);
+      if (i == batch.run(run).end) break;
+      if (batch.links[i].leads_somewhere()) add(view[batch.links[i]], batch.links[i].weight());
     }
-    return sums;
+    store(view.hubs[batch.hubs[run]], sums);
   }
 
   void store_restored(char* row, const uint8_t* values, const float* scales, int hidden) const {

@@ -24,10 +24,16 @@ class ArithmeticMover {
     reader_.start(sequence);
     for (int run = 0; run < batch.num_runs; ++run) {
       const Span links = batch.run(run);
+      const Batch::OwnSum own = batch.own_sums[run];
       for (int offset = 0; offset < tiling.row_bytes; offset += tiling.tile_bytes) {
         const int num_bytes = tiling.bytes_at(offset);
         Wide sums[kUnits] = {};
-        for (int i = links.begin; i < links.end; ++i) {
+        Tile own_sum;
+#pragma unroll 1
+        for (int i = links.begin;; ++i) {
+          if (i == own.ends) own_sum = set_aside(sums);
+          if (i == own.joins) add_weighted(sums, own_sum, 1);
+          if (i == links.end) break;
           const Link link = batch.links[i];
           if (!link.leads_somewhere()) continue;
           add_weighted(sums, reader_.read(sequence, view[link] + offset, num_bytes), link.weight());
@@ -102,6 +108,17 @@ class ArithmeticMover {
         sums[i].values[j] = fma(typename Wide::Wide{weight}, wide.values[j], sums[i].values[j]);
       }
     }
+  }
+
+  static __device__ Tile set_aside(Wide (&sums)[kUnits]) {
+    Tile rounded;
+#pragma unroll
+    for (int i = 0; i < kUnits; ++i) {
+      rounded.units[i] = sums[i].narrow();
+#pragma unroll
+      for (int j = 0; j < Wide::kCount; ++j) sums[i].values[j] = -0.0f;
+    }
+    return rounded;
   }
 
   static __device__ Unit times(Unit unit, float weight) {

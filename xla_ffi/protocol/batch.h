@@ -3,7 +3,7 @@
 // which all lanes call together:
 //
 //   copy(batch, view)                    each link's row = its hub
-//   reduce(batch, view)                  each hub = the sum of weight * row over its links
+//   reduce(batch, view)                  each hub = the sum of weight * row; see `order_terms`
 //   scale(batch, view, dots)             each link's row = weight * its hub; and the dot products
 //   quantize(batch, view, scales, wire)  each link's row and scales = its hub in FP8
 //   restore(batch, view, scales, wire)   each link's row = its FP8 hub times the hub's scales
@@ -48,6 +48,13 @@ class alignas(8) Link {
 // Some tokens' links. The links of one token form a run, and share a hub: the token's own row.
 struct Batch {
   static constexpr int kMaxLinks = kMaxTopK;
+  static constexpr uint8_t kNever = 0xff;
+
+  // Positions among the links, from `order_terms`.
+  struct OwnSum {
+    uint8_t ends;  // Here the sum of the rows is rounded and set aside, and a new sum starts at -0.
+    uint8_t joins;  // Here it is added to that.
+  };
 
   Link links[kMaxLinks];
   union {
@@ -56,6 +63,7 @@ struct Batch {
   };
   uint8_t entries[kMaxLinks];  // By link, counted from `first_entry`.
   uint8_t run_starts[kMaxLinks + 1];
+  OwnSum own_sums[kMaxLinks];  // By run.
   int num_runs;
   int first_entry;
 
@@ -153,6 +161,35 @@ JAX_EP_WORKER void for_each_batch(Batch& batch, Span tokens, int top_k, LinkOf l
     Warp::sync();
     if (num_runs > 0) move();
   }
+}
+
+// Prepares a batch for `reduce`, such that a token's bits do not depend on which rank adds it up.
+//
+// Any other rank would get our rows as one rounded partial sum, in the place of the first of them.
+// So where a run has staged sums too, its rows move to the front, to be summed and rounded apart.
+// The sum of sums starts at -0, which unlike +0 leaves a lone term as it is.
+JAX_EP_WORKER void order_terms(Batch& batch) {
+  JAX_EP_ROLLED
+  for (int run = Warp::lane(); run < batch.num_runs; run += Warp::kLanes) {
+    const Span links = batch.run(run);
+    int rows_end = links.begin, num_before_rows = 0;
+    bool has_staged = false;
+    JAX_EP_ROLLED
+    for (int i = links.begin; i < links.end; ++i) {
+      const Link link = batch.links[i];
+      has_staged |= link.is_staged();
+      if (!link.is_row()) continue;
+      if (rows_end == links.begin) num_before_rows = i - links.begin;
+      JAX_EP_ROLLED
+      for (int j = i; j > rows_end; --j) batch.links[j] = batch.links[j - 1];
+      batch.links[rows_end++] = link;
+    }
+    Batch::OwnSum own{Batch::kNever, Batch::kNever};
+    if (has_staged) own.ends = rows_end;
+    if (has_staged && rows_end > links.begin) own.joins = rows_end + num_before_rows;
+    batch.own_sums[run] = own;
+  }
+  Warp::sync();  // Every lane reads every run.
 }
 
 }  // namespace jax_ep

@@ -1,6 +1,6 @@
 // Combine: every rank that serves a token sums its own weighted rows, and pushes that one partial
-// sum into the home rank's staging area, the inbox. The home rank adds up the partial sums and its
-// own rows in the order of the token's entries.
+// sum into the home rank's staging area, the inbox. The home rank adds up the partial sums, its own
+// among them, in the order of each rank's first entry for the token.
 //
 // For a far home, its gateway keeps the inbox, adds up in the same way, and puts one parcel of sums
 // home for each chunk. When rows go directly, each rank puts its own partial sums home instead.
@@ -165,6 +165,7 @@ class Combiner {
           [&](int token, int k) { return link_of(sum, token, k); },
           [&](int token, int k) { return hub_of(sum, token, k); },
           [&] {
+            order_terms(batch_);
             if (await_once()) mover_.reduce(batch_, view_of(sum));
           });
     }
