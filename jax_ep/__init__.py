@@ -1,8 +1,8 @@
 """Expert parallelism for JAX."""
 
 from jax_ep._version import __version__
-from jax_ep.layers.grouped_matmul import grouped_matmul
 from jax_ep.layers.moe import moe
+from jax_ep.matmul.grouped_matmul import grouped_matmul
 from jax_ep.ops.combine import combine
 from jax_ep.ops.dispatch import dispatch, dispatch_fp8
 from jax_ep.ops.low_latency import low_latency_combine, low_latency_dispatch

@@ -14,8 +14,8 @@ from jax.sharding import PartitionSpec as P
 
 import jax_ep
 from jax_ep import grouped_matmul
-from jax_ep.layers import matmul_choice
-from jax_ep.layers.grouped_matmul import _group_bounds
+from jax_ep.matmul import implementations
+from jax_ep.matmul.grouped_matmul import _group_bounds
 
 CPUS = jax.devices("cpu")
 ON_HOPPER = getattr(jax.devices()[0], "compute_capability", None) == "9.0"
@@ -103,7 +103,7 @@ def test_any_sizes_with_nans_in_all_that_is_unused(shape, dtype):
 )
 def test_kernels_at_each_kind_of_tiling(shape, dtype, monkeypatch):
     # Small shapes then take several waves too.
-    monkeypatch.setattr("jax_ep.layers.hopper.STEPS_PER_WAVE", 2)
+    monkeypatch.setattr("jax_ep.matmul.hopper.STEPS_PER_WAVE", 2)
     check_all_sizes(shape, dtype)
 
 
@@ -266,8 +266,8 @@ def lower_for(monkeypatch):
 
     def lower(capability="9.0", hidden=64, dtype=jnp.bfloat16, **options):
         gpu = types.SimpleNamespace(compute_capability=capability, core_count=3, device_kind="X")
-        monkeypatch.setattr(matmul_choice, "_local_gpu", lambda: gpu)
-        matmul_choice._warn_once.cache_clear()
+        monkeypatch.setattr(implementations, "_local_gpu", lambda: gpu)
+        implementations._warn_once.cache_clear()
         arguments = *draw(600, hidden, 128, 2, dtype), np.array([3, 5])
         traced = jax.jit(functools.partial(passes, **options)).trace(*arguments)
         return len(re.findall("@mosaic_gpu", traced.lower(lowering_platforms=("cuda",)).as_text()))

@@ -18,7 +18,7 @@ from jax.interpreters import ad
 from jax.sharding import PartitionSpec
 
 from jax_ep import _compat
-from jax_ep.layers import matmul_choice
+from jax_ep.matmul import implementations
 from jax_ep.ops import axes, rules
 
 FACTORS = ("inputs", "weights", "outputs")
@@ -93,7 +93,7 @@ def _declare(product: str) -> Primitive:
     ad.primitive_transposes[primitive] = functools.partial(_transpose, product)
     _compat.register_batching(primitive, functools.partial(_batch, product))
     _compat.register_eager(primitive)
-    matmul_choice.register(primitive, product)
+    implementations.register(primitive, product)
     return primitive
 
 

@@ -9,7 +9,7 @@ from jax import Array, lax
 from jax.sharding import get_abstract_mesh
 from jax.typing import ArrayLike
 
-from jax_ep.layers import products
+from jax_ep.matmul import primitives
 from jax_ep.ops import splits
 from jax_ep.ops.arguments import as_array, as_flag
 from jax_ep.ops.axes import Axes, as_axes, count_devices, gather
@@ -115,7 +115,7 @@ def _multiply_shard(
 ) -> Array:
     dtype = max(rows.dtype, w.dtype, key=lambda t: (jnp.finfo(t).maxexp, jnp.finfo(t).nmant))
     bounds = _group_bounds(group_sizes, len(rows))
-    result = products.multiply(rows.astype(dtype), w.astype(dtype), bounds, zero_tail=zero_tail)
+    result = primitives.multiply(rows.astype(dtype), w.astype(dtype), bounds, zero_tail=zero_tail)
     return lax.psum(result, summed_over) if summed_over else result
 
 

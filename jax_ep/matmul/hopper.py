@@ -16,8 +16,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jax_ep import _compat
-from jax_ep.layers import hopper_pipeline as pipeline
-from jax_ep.layers.hopper_pipeline import ROW_ALIGNMENT, SIDE, Buffers, Ref, Tile, Tiling
+from jax_ep.matmul import hopper_pipeline as pipeline
+from jax_ep.matmul.hopper_pipeline import ROW_ALIGNMENT, SIDE, Buffers, Ref, Tile, Tiling
 
 MAX_WAVES = 8
 STEPS_PER_WAVE = 64  # At least, so that refilling the ring for each wave costs little.

@@ -13,7 +13,7 @@ from jax.sharding import get_abstract_mesh
 
 from jax_ep import _compat
 from jax_ep.backends.selection import repeat_along_other_axes
-from jax_ep.layers import portable
+from jax_ep.matmul import any_device
 from jax_ep.runtime.errors import FallbackWarning
 
 
@@ -25,7 +25,7 @@ def register(primitive: Primitive, product: str) -> None:
 def _lower_portably(
     product: str, ctx: _compat.LoweringContext, *operands: Any, zero_tail: bool
 ) -> Sequence[Any]:
-    return _compat.lower_fun(getattr(portable, product), multiple_results=False)(ctx, *operands)
+    return _compat.lower_fun(getattr(any_device, product), multiple_results=False)(ctx, *operands)
 
 
 def _lower_on_nvidia(
@@ -35,7 +35,7 @@ def _lower_on_nvidia(
     if obstacle := _find_obstacle(gpu, ctx.avals_in[:2]):
         _warn_once(f"is using slower loops and not its kernels, because {obstacle}")
         return _lower_portably(product, ctx, *operands, zero_tail=zero_tail)
-    from jax_ep.layers import hopper
+    from jax_ep.matmul import hopper
 
     def run(*arrays: Array) -> Array:
         # The kernels count in 32 bits, whatever the program does.
@@ -72,7 +72,7 @@ def _find_obstacle(gpu: Any, factors: Sequence[Any]) -> str | None:
         return f"the product is in {dtype}. Cast both rows and w to bfloat16 or float16"
     try:
         # Not at the top: Pallas is slow to import, and of no use without a GPU.
-        from jax_ep.layers.hopper_pipeline import SIDE
+        from jax_ep.matmul.hopper_pipeline import SIDE
     except ImportError as error:
         return f"JAX cannot import Mosaic GPU ({error}). Install the cuda12 or cuda13 extra"
     if odd := [size for x in factors for size in x.shape[1:] if size % SIDE]:

@@ -1,0 +1,1 @@
+"""The grouped matmul: its public functions, its primitives, and their implementations."""
