@@ -10,6 +10,7 @@ from jax.sharding import AbstractMesh, AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_ep
+from jax_ep.ops.arguments import as_array
 
 IDS = np.zeros((10, 2), np.int32)
 X = np.zeros((10, 4), np.float32)
@@ -221,3 +222,27 @@ def test_results_vary_over_the_expert_axis_alone(result):
     trace(lambda: result()[None], out_specs=P("ep"))
     with pytest.raises(ValueError, match="replication"):
         trace(result, out_specs=P())
+
+
+@pytest.mark.parametrize(
+    "value",
+    [np.int64(2**40 + 5), np.int64(2**31), np.int64(-(2**31) - 1), np.uint64(2**32)],
+    ids=str,
+)
+def test_integers_that_jax_would_cut_short_are_refused(value):
+    payload = np.zeros((10, 1), value.dtype)
+    payload[7] = value
+    with pytest.raises(ValueError, match=f"holds {value}, .* jax_enable_x64"):
+        trace(lambda: jax_ep.dispatch(payload, plan()))
+    with pytest.raises(ValueError, match=f"group_sizes holds {value},"):
+        jax_ep.grouped_matmul(X, np.zeros((10, 4, 1)), payload[:, 0])
+    with pytest.raises(ValueError, match=f"scalar holds {value},"):
+        as_array("scalar", value)
+    with jax.enable_x64():
+        assert as_array("x", payload).tolist() == payload.tolist()
+
+
+def test_values_that_fit_32_bits_are_narrowed():
+    for values in np.int64([-(2**31), 2**31 - 1]), np.uint64([2**32 - 1]), np.int64([]):
+        assert as_array("x", values).tolist() == values.tolist()
+    assert as_array("x", np.float64([0.1])).tolist() == np.float32([0.1]).tolist()

@@ -22,7 +22,22 @@ def as_array(name: str, value: Any) -> Array:
         raise TypeError(f"{name} must have a dtype that JAX supports; got {kind}") from error
     if not all(isinstance(size, int) for size in array.shape):
         raise TypeError(f"{name} must have a shape known at trace time; got {array.shape}")
+    is_on_host = not isinstance(value, jax.Array) and not hasattr(value, "__jax_array__")
+    if is_on_host and array.dtype in (np.int32, np.uint32):
+        _check_fits(name, np.asarray(value), array.dtype)
     return array
+
+
+def _check_fits(name: str, integers: np.ndarray, dtype: np.dtype) -> None:
+    """Unless x64 is on, JAX keeps only the low half of a 64-bit integer, and says nothing."""
+    if integers.dtype == dtype or integers.size == 0:
+        return
+    for extreme in int(integers.min()), int(integers.max()):
+        if not np.iinfo(dtype).min <= extreme <= np.iinfo(dtype).max:
+            raise ValueError(
+                f"{name} holds {extreme}, which does not fit the {dtype} that JAX makes of "
+                f"{integers.dtype}; turn on jax_enable_x64, or pass smaller values"
+            )
 
 
 def as_integer(name: str, value: Any, *, least: int) -> int:
