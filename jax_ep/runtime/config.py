@@ -164,8 +164,11 @@ def findings_in_environment(config: Config) -> Iterator[Finding]:
     for variable in sorted(os.environ.keys() - {_BUILD_SETTING}):
         if variable.upper().startswith(_PREFIX) and variable not in map(_variable, _FIELDS):
             typed = variable[len(_PREFIX) :].lower()
-            (nearest,) = difflib.get_close_matches(typed, [*_FIELDS, *_SYNONYMS], 1, cutoff=0)
+            near = difflib.get_close_matches(typed, [*_FIELDS, *_SYNONYMS], 1, cutoff=0.65)
+            near += [name for name in _FIELDS if typed in name.split("_")]
             yield Finding(
                 f"{variable} is not a setting, and is ignored.",
-                f"Did you mean {_variable(_SYNONYMS.get(nearest, nearest))}?",
+                f"Did you mean {_variable(_SYNONYMS.get(near[0], near[0]))}?"
+                if near
+                else "The settings are the fields of jax_ep.Config.",
             )

@@ -132,6 +132,14 @@ def test_initialize_warns_of_an_unknown_variable(monkeypatch, typed, meant):
         jax_ep.initialize()
 
 
+@pytest.mark.parametrize("typed", ["JAX_EP_BACKEND", "JAX_EP_DEBUG", "JAX_EP_CAPACITY", "JAX_EP_"])
+def test_a_variable_that_is_like_no_setting_gets_no_suggestion(monkeypatch, typed):
+    monkeypatch.setenv(typed, "xla")
+    with pytest.warns(SetupWarning, match=f"{typed} is not a setting") as caught:
+        Config()
+    assert "Did you mean" not in str(caught[0].message)
+
+
 def test_what_we_export_is_not_mistaken_for_the_users(monkeypatch):
     monkeypatch.setattr(environment, "_exported", {})
     monkeypatch.setenv("NVSHMEM_QP_DEPTH", "256")
