@@ -19,6 +19,8 @@ from jax.interpreters import ad
 from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 from jax.typing import DTypeLike
 
+from jax_ep.runtime import jax_version
+
 LoweringContext = mlir.LoweringRuleContext
 lower_fun = mlir.lower_fun
 
@@ -55,8 +57,13 @@ def zero_tangent(value: Any) -> ad.Zero:
 
 def register_lowering(primitive: Primitive, rule: Callable[..., Any], platform: str | None) -> None:
     """Registers a rule that runs for each call, and may depend on the mesh's devices."""
+
+    def lower(*args: Any, **params: Any) -> Any:
+        jax_version.warn_once_if_untested()
+        return rule(*args, **params)
+
     dispatch.prim_requires_devices_during_lowering.add(primitive)
-    mlir.register_lowering(primitive, rule, platform, cacheable=False)
+    mlir.register_lowering(primitive, lower, platform, cacheable=False)
 
 
 def register_batching(primitive: Primitive, rule: Callable[..., Any]) -> None:

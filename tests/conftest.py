@@ -9,7 +9,7 @@ import pytest
 
 import jax_ep
 from jax_ep import launch
-from jax_ep.runtime import one_process
+from jax_ep.runtime import jax_version, one_process
 from tests import host_kernels
 
 # Child processes share this one's GPU.
@@ -59,7 +59,10 @@ def pytest_configure(config):
     jax.config.update("jax_default_matmul_precision", "highest")
     if config.getoption("one_process"):
         host_kernels.pretend_to_be_one_process(setattr, range(jax.device_count()))
-    jax_ep.initialize()
+    with warnings.catch_warnings():
+        # It comes once, so no test sees it. They are how we learn whether a newer jax works.
+        warnings.filterwarnings("default", jax_version.UNTESTED)
+        jax_ep.initialize()
 
 
 def pytest_runtest_setup(item):

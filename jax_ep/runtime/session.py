@@ -13,6 +13,7 @@ from jax_ep._version import __version__
 from jax_ep.runtime import (
     bootstrap,
     build,
+    jax_version,
     native,
     nvshmem,
     one_process,
@@ -81,6 +82,7 @@ def initialize(config: Config | None = None) -> None:
     """
     if config is not None and not isinstance(config, Config):
         raise TypeError(f"config must be a jax_ep.Config or None; got {type(config).__name__}")
+    jax_version.warn_once_if_untested()
     with _changing:
         if _session is None or config is not None:
             _configure(config or Config())

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 
 import jax_ep
-from jax_ep.runtime import native, session
+from jax_ep.runtime import jax_version, native, session
 from jax_ep.selftest import kit, wire
 from jax_ep.selftest.line import Line
 from jax_ep.selftest.options import SUITE, Options
@@ -43,6 +43,8 @@ def _connect(line: Line, order: wire.Message, options: Options) -> None:
     with warnings.catch_warnings():
         if SUITE in options.parts:  # As it is in every test.
             warnings.simplefilter("error", jax_ep.SetupWarning)
+        # Whether a newer jax works is what the suite is about to find out.
+        warnings.filterwarnings("default", jax_version.UNTESTED)
         if options.ranks_per_domain:
             warnings.filterwarnings("ignore", "jax_ep. ranks_per_nvlink_domain")
         jax_ep.initialize()
