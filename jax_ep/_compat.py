@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax._src import config, dispatch, distributed, sharding_impls
+from jax._src import config, core, dispatch, distributed, sharding_impls
 from jax._src.clusters import ClusterEnv
 from jax._src.interpreters import batching, mlir
 from jax.core import ShapedArray
@@ -43,6 +43,11 @@ def varying_axes(value: Any) -> frozenset[Any]:
 def checks_varying_axes() -> bool:
     """Whether the enclosing `shard_map` has `check_vma` on."""
     return config._check_vma.value
+
+
+def spmd_axes() -> frozenset[Any]:
+    """The `spmd_axis_name` of each enclosing `vmap`."""
+    return frozenset(core.get_axis_env().spmd_axis_names)
 
 
 def aval_like(aval: ShapedArray, shape: Sequence[int], dtype: DTypeLike) -> ShapedArray:

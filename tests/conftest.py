@@ -32,6 +32,7 @@ OPTIMIZED = {
     "test_sums_are_taken_in_float32",
     "test_a_nan_token_harms_no_other",
     "test_every_run_gives_the_same_bits",
+    "test_a_rows_bits_depend_on_no_other_row",
 }
 
 

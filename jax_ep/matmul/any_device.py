@@ -9,39 +9,62 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import Array, lax
 
-MIN_WINDOW, MAX_WINDOW = 8, 512
+from jax_ep.matmul import dtypes
+from jax_ep.matmul.product import Product
+
+MIN_SUM_WINDOW, MAX_SUM_WINDOW = 8, 512
 
 
-def outputs(rows: Array, w: Array, bounds: Array) -> Array:
-    return _map_rows(rows, w, bounds, contracted=0)
+def multiply(
+    product: Product,
+    first: Array,
+    second: Array,
+    bounds: Array,
+    bias: Array | None = None,
+    *,
+    window: int,
+) -> Array:
+    """`window` must not follow the number of rows, since a matmul's shape orders its sums."""
+    if product.name == "weights":
+        return _sum_rows(product, first, second, bounds)
+    rows, w = (first, second) if product.name == "outputs" else (second, first)
+    padded = jnp.pad(rows, ((0, max(window - len(rows), 0)), (0, 0)))
+    return _map_rows(product, padded, w, bounds, bias, window)[: len(rows)]
 
 
-def inputs(w: Array, rows: Array, bounds: Array) -> Array:
-    return _map_rows(rows, w, bounds, contracted=1)
+def _sum_rows(product: Product, left: Array, right: Array, bounds: Array) -> Array:
+    half_share = len(left) // (len(bounds) - 1) // 2
+    window = min(max(half_share // MIN_SUM_WINDOW, 1) * MIN_SUM_WINDOW, MAX_SUM_WINDOW, len(left))
+    wide = dtypes.of_sums(left.dtype, right.dtype, product.dtype)
 
+    def add(total: Array, start: Array, is_member: Array) -> Array:
+        a, b = (jnp.where(is_member, _window(x, start, is_member), 0) for x in (left, right))
+        return total + _dot(product, a, b, 0, 0)
 
-def weights(left: Array, right: Array, bounds: Array) -> Array:
     def one_group(group: Array) -> Array:
-        def add(total: Array, start: Array, is_member: Array) -> Array:
-            a, b = (jnp.where(is_member, _window(x, start, is_member), 0) for x in (left, right))
-            return total + _dot(a, b, 0, 0)
-
-        zeros = jnp.zeros_like(left, _sum_dtype(left), (left.shape[1], right.shape[1]))
-        return _fold_windows(add, zeros, bounds, group, len(left)).astype(left.dtype)
+        zeros = jnp.zeros_like(left, wide, (left.shape[1], right.shape[1]))
+        return _fold_windows(add, zeros, bounds, group, len(left), window).astype(product.dtype)
 
     return lax.map(one_group, jnp.arange(len(bounds) - 1))
 
 
-def _map_rows(rows: Array, w: Array, bounds: Array, contracted: int) -> Array:
+def _map_rows(
+    product: Product, rows: Array, w: Array, bounds: Array, bias: Array | None, window: int
+) -> Array:
+    contracted = 0 if product.name == "outputs" else 1
+
     def one_group(group: Array, result: Array) -> Array:
         def write(result: Array, start: Array, is_member: Array) -> Array:
-            new = _dot(_window(rows, start, is_member), w[group], 1, contracted).astype(rows.dtype)
-            merged = jnp.where(is_member, new, _window(result, start, is_member))
+            new = _dot(product, _window(rows, start, is_member), w[group], 1, contracted)
+            if bias is not None:
+                new += bias[group][None].astype(new.dtype)
+            old = _window(result, start, is_member)
+            merged = jnp.where(is_member, new.astype(product.dtype), old)
             return lax.dynamic_update_slice_in_dim(result, merged, start, 0)
 
-        return _fold_windows(write, result, bounds, group, len(rows))
+        return _fold_windows(write, result, bounds, group, len(rows), window)
 
-    zeros = jnp.zeros_like(rows, shape=(len(rows), w.shape[2 - contracted]))
+    zeros = jnp.zeros_like(rows, product.dtype, (len(rows), w.shape[2 - contracted]))
     return lax.fori_loop(0, len(w), one_group, zeros)
 
 
@@ -51,10 +74,9 @@ def _fold_windows(
     bounds: Array,
     group: Array,
     num_rows: int,
+    length: int,
 ) -> Array:
     """Folds `step(state, first row, which rows count)` over windows that cover the group once."""
-    even_share = num_rows // (len(bounds) - 1)
-    length = min(max(even_share // 2 // MIN_WINDOW, 1) * MIN_WINDOW, MAX_WINDOW, num_rows)
     end = bounds[group + 1]
 
     def advance(carry: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -70,10 +92,7 @@ def _window(x: Array, start: Array, is_member: Array) -> Array:
     return lax.dynamic_slice_in_dim(x, start, len(is_member))
 
 
-def _sum_dtype(x: Array) -> type:
-    return jnp.float64 if x.dtype == jnp.float64 else jnp.float32
-
-
-def _dot(a: Array, b: Array, a_dim: int, b_dim: int) -> Array:
-    dims = (((a_dim,), (b_dim,)), ((), ()))
-    return lax.dot_general(a, b, dims, preferred_element_type=_sum_dtype(a))
+def _dot(product: Product, a: Array, b: Array, a_dim: int, b_dim: int) -> Array:
+    common, dims = dtypes.holding(a.dtype, b.dtype), (((a_dim,), (b_dim,)), ((), ()))
+    wide = dtypes.of_sums(common, product.dtype)
+    return lax.dot_general(a.astype(common), b.astype(common), dims, preferred_element_type=wide)

@@ -1,16 +1,18 @@
-"""The grouped product and its two transposes, as primitives.
+"""The grouped products as a primitive, and the two that differentiate a bias.
 
-All three are derivatives of one scalar, the sum over groups g and their rows m of
-`inputs[m] @ weights[g] @ outputs[m]`. Each takes two of these factors, in that order, and gives an
-array like the third. So to transpose one is to call another, and every derivative is at hand.
+To transpose one product is to call another, so every derivative is at hand. Likewise, spreading a
+bias over its group's rows and summing those rows are each other's transposes.
 """
 
+import dataclasses
 import functools
-from collections.abc import Hashable, Sequence
+import operator
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
@@ -18,83 +20,139 @@ from jax.interpreters import ad
 from jax.sharding import PartitionSpec
 
 from jax_ep import _compat
-from jax_ep.matmul import implementations
+from jax_ep.matmul import dtypes, groups, implementations
+from jax_ep.matmul.product import FACTORS, Product
 from jax_ep.ops import axes, rules
 
-FACTORS = ("inputs", "weights", "outputs")
+
+def multiply(*operands: Array, product: Product) -> Array:
+    """`Product` describes the operands."""
+    first, second, bounds, *bias = varying = axes.align(operands)
+    if first.size and second.size:
+        return _product_p.bind(*varying, product=product)
+    zeros = jnp.zeros_like(first, product.dtype, product.shape(first, second, bounds))
+    return add_bias(zeros, bias[0], bounds) if bias else zeros
 
 
-def multiply(rows: Array, w: Array, bounds: Array, *, zero_tail: bool) -> Array:
-    """Group g is rows `bounds[g]` to `bounds[g + 1]`. The bounds must ascend within the rows."""
-    return _bind("outputs", rows, w, bounds, zero_tail=zero_tail)
+def add_bias(result: Array, bias: Array, bounds: Array) -> Array:
+    """`groups.add_bias`, with a gradient that is summed in a fixed order."""
+    if result.size == 0 or bias.size == 0:
+        return result
+    wide = dtypes.of_sums(result.dtype, bias.dtype)
+    spread = _spread(bias, bounds, num_rows=len(result), dtype=wide)
+    return (result.astype(wide) + spread).astype(result.dtype)
 
 
-def _bind(product: str, *operands: Array, **flags: bool) -> Array:
-    varying = axes.align(operands)
-    first, second, bounds = varying
-    if first.size == 0 or second.size == 0:
-        return jnp.zeros_like(first, shape=_result_shape(product, first, second, bounds))
-    return _PRIMITIVES[product].bind(*varying, **flags)
+def _product_type(first: ShapedArray, *others: ShapedArray, product: Product) -> ShapedArray:
+    return _compat.aval_like(first, product.shape(first, *others[:2]), product.dtype)
 
 
-def _result_shape(product: str, first: Any, second: Any, bounds: Any) -> tuple[int, ...]:
-    if product == "inputs":
-        return second.shape[0], first.shape[1]
-    if product == "weights":
-        return bounds.shape[0] - 1, first.shape[1], second.shape[1]
-    return first.shape[0], second.shape[2]
+def _product_jvp(
+    primals: Sequence[Array], tangents: Sequence[Any], *, product: Product
+) -> tuple[Array, Array]:
+    result = multiply(*primals, product=product)
+
+    def term(position: int) -> Array:
+        if position == 3:
+            return _spread(tangents[3], primals[2], num_rows=len(result), dtype=product.dtype)
+        operands = rules.replace(primals[:3], [position], [tangents[position]])
+        return multiply(*operands, product=product)
+
+    return result, functools.reduce(operator.add, map(term, rules.find_moving(tangents)))
 
 
-def _result_type(
-    product: str, first: ShapedArray, *others: ShapedArray, **flags: bool
-) -> ShapedArray:
-    return _compat.aval_like(first, _result_shape(product, first, *others), first.dtype)
-
-
-def _transpose(
-    product: str, cotangent: Any, first: Any, second: Any, bounds: Array, **flags: bool
+def _product_transpose(
+    cotangent: Any, first: Any, second: Any, bounds: Array, *bias: Any, product: Product
 ) -> list[Any]:
+    """A bias is an operand here only under `jax.linear_transpose`, since tangents leave it out."""
+    results: list[Any] = [None] * (3 + len(bias))
     if isinstance(cotangent, ad.Zero):
-        return [None, None, None]
-    names = [name for name in FACTORS if name != product]
-    factors = {product: cotangent, names[0]: first, names[1]: second}
-    (wanted,) = (name for name in names if ad.is_undefined_primal(factors[name]))
-    result = _bind(wanted, *(factors[name] for name in FACTORS if name != wanted), bounds, **flags)
-    return [result if name == wanted else None for name in names] + [None]
+        return results
+    names = [name for name in FACTORS if name != product.name]
+    factors = {product.name: cotangent, names[0]: first, names[1]: second}
+    for position, wanted in enumerate(names):
+        if ad.is_undefined_primal(factors[wanted]):
+            other = dataclasses.replace(product, name=wanted, dtype=factors[wanted].aval.dtype)
+            known = [factors[name] for name in FACTORS if name != wanted]
+            results[position] = multiply(*known, bounds, product=other)
+    if bias and ad.is_undefined_primal(bias[0]):
+        results[3] = _total(cotangent, bounds, dtype=bias[0].aval.dtype)
+    return results
+
+
+def _spread(values: Array, bounds: Array, *, num_rows: int, dtype: np.dtype) -> Array:
+    return _spread_p.bind(*axes.align([values, bounds]), num_rows=num_rows, dtype=dtype)
+
+
+def _total(rows: Array, bounds: Array, *, dtype: np.dtype) -> Array:
+    return _total_p.bind(*axes.align([rows, bounds]), dtype=dtype)
 
 
 def _batch(
-    product: str,
+    bind: Callable[..., Array],
     batch_axes: tuple[Hashable, ...] | None,
     operands: Sequence[Array],
     dims: Sequence[int | None],
-    **flags: bool,
+    **params: Any,
 ) -> tuple[Array, int | None]:
     stacks = {i: jnp.moveaxis(operands[i], dim, 0) for i, dim in enumerate(dims) if dim is not None}
     if not stacks:
-        return _bind(product, *operands, **flags), None
+        return bind(*operands, **params), None
 
     def call(members: Sequence[Array]) -> Array:
-        return _bind(product, *rules.replace(operands, stacks, members), **flags)
+        return bind(*rules.replace(operands, stacks, members), **params)
 
     results = lax.map(call, axes.gather(list(stacks.values())))
     return results if batch_axes is None else jax.reshard(results, PartitionSpec(batch_axes)), 0
 
 
-def _declare(product: str) -> Primitive:
-    primitive = Primitive(f"jax_ep_grouped_{product}")
-    primitive.def_abstract_eval(functools.partial(_result_type, product))
-    ad.defjvp(
-        primitive,
-        lambda dot, _, second, bounds, **flags: _bind(product, dot, second, bounds, **flags),
-        lambda dot, first, _, bounds, **flags: _bind(product, first, dot, bounds, **flags),
-        None,
-    )
-    ad.primitive_transposes[primitive] = functools.partial(_transpose, product)
-    _compat.register_batching(primitive, functools.partial(_batch, product))
+def _declare(name: str, bind: Callable[..., Array], result_type: Callable[..., Any]) -> Primitive:
+    primitive = Primitive(f"jax_ep_grouped_{name}")
+    primitive.def_abstract_eval(result_type)
+    _compat.register_batching(primitive, functools.partial(_batch, bind))
     _compat.register_eager(primitive)
-    implementations.register(primitive, product)
     return primitive
 
 
-_PRIMITIVES = {product: _declare(product) for product in FACTORS}
+def _declare_linear(
+    name: str,
+    bind: Callable[..., Array],
+    meaning: Callable[..., Array],
+    transpose: Callable[[Array, ShapedArray, Array], Array],
+) -> Primitive:
+    """Of a matrix and the bounds. The result has `num_rows` rows, or else one for each group."""
+
+    def result_type(x: ShapedArray, bounds: ShapedArray, **params: Any) -> ShapedArray:
+        shape = params.get("num_rows", bounds.shape[0] - 1), x.shape[1]
+        return _compat.aval_like(x, shape, params["dtype"])
+
+    def transpose_rule(cotangent: Any, x: Any, bounds: Array, **_: Any) -> list[Any]:
+        is_zero = isinstance(cotangent, ad.Zero)
+        return [None if is_zero else transpose(cotangent, x.aval, bounds), None]
+
+    primitive = _declare(name, bind, result_type)
+    ad.defjvp(primitive, lambda dot, _, bounds, **params: bind(dot, bounds, **params), None)
+    ad.primitive_transposes[primitive] = transpose_rule
+    _compat.register_lowering(primitive, _compat.lower_fun(meaning, multiple_results=False), None)
+    return primitive
+
+
+_product_p = _declare("product", multiply, _product_type)
+ad.primitive_jvps[_product_p] = _product_jvp
+ad.primitive_transposes[_product_p] = _product_transpose
+implementations.register(_product_p)
+
+_spread_p = _declare_linear(
+    "spread",
+    _spread,
+    lambda values, bounds, num_rows, dtype: groups.spread(values.astype(dtype), bounds, num_rows),
+    lambda cotangent, like, bounds: _total(cotangent, bounds, dtype=like.dtype),
+)
+_total_p = _declare_linear(
+    "total",
+    _total,
+    groups.total,
+    lambda cotangent, like, bounds: _spread(
+        cotangent, bounds, num_rows=like.shape[0], dtype=like.dtype
+    ),
+)
