@@ -43,6 +43,8 @@ def installed(setting: str, *build_folders: str) -> None:
     kit = [path for pattern in KIT for path in CHECKOUT.glob(pattern)]
     wanted = {"jax_ep/py.typed", *(f"jax_ep/kit/{path.relative_to(CHECKOUT)}" for path in kit)}
     assert wanted <= files.keys(), f"the wheel lacks {sorted(wanted - files.keys())}"
+    assert distribution.metadata["License-Expression"] == "Apache-2.0"
+    assert any(name.endswith("/licenses/LICENSE") for name in files), "the wheel lacks LICENSE"
     for name, path in files.items():
         for folder in *build_folders, sys.prefix:
             assert os.fsencode(f"{folder}/") not in path.read_bytes(), f"{name} names {folder}"

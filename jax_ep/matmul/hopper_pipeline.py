@@ -114,7 +114,7 @@ def launch(
 
 def _scratch(tiling: Tiling, right_shape: tuple[int, int], dtype: Any) -> dict[str, Any]:
     stages, workers = tiling.num_stages, tiling.num_workers
-    swizzle = (plgpu.TilingTransform((ROW_ALIGNMENT, SIDE)), plgpu.SwizzleTransform(2 * SIDE))
+    swizzle = (plgpu.TilingTransform((ROW_ALIGNMENT, SIDE)), plgpu.SwizzleTransform(2 * SIDE))  # type: ignore[abstract, unused-ignore]
     swizzled = functools.partial(plgpu.SMEM, dtype=dtype, transforms=swizzle)
     ring = (
         swizzled((stages, workers, SIDE, SIDE)),
