@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax._src import config, dispatch, distributed, sharding_impls
+from jax._src import config, core, dispatch, distributed, sharding_impls
 from jax._src.clusters import ClusterEnv
 from jax._src.interpreters import batching, mlir
 from jax.core import ShapedArray
@@ -18,6 +18,8 @@ from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import ad
 from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 from jax.typing import DTypeLike
+
+from jax_ep.runtime import jax_version
 
 LoweringContext = mlir.LoweringRuleContext
 lower_fun = mlir.lower_fun
@@ -43,6 +45,11 @@ def checks_varying_axes() -> bool:
     return config._check_vma.value
 
 
+def spmd_axes() -> frozenset[Any]:
+    """The `spmd_axis_name` of each enclosing `vmap`."""
+    return frozenset(core.get_axis_env().spmd_axis_names)
+
+
 def aval_like(aval: ShapedArray, shape: Sequence[int], dtype: DTypeLike) -> ShapedArray:
     """An array type that varies over the same mesh axes as `aval`."""
     sharding = aval.sharding.update(spec=PartitionSpec())
@@ -55,8 +62,13 @@ def zero_tangent(value: Any) -> ad.Zero:
 
 def register_lowering(primitive: Primitive, rule: Callable[..., Any], platform: str | None) -> None:
     """Registers a rule that runs for each call, and may depend on the mesh's devices."""
+
+    def lower(*args: Any, **params: Any) -> Any:
+        jax_version.warn_once_if_untested()
+        return rule(*args, **params)
+
     dispatch.prim_requires_devices_during_lowering.add(primitive)
-    mlir.register_lowering(primitive, rule, platform, cacheable=False)
+    mlir.register_lowering(primitive, lower, platform, cacheable=False)
 
 
 def register_batching(primitive: Primitive, rule: Callable[..., Any]) -> None:

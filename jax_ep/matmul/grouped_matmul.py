@@ -1,0 +1,110 @@
+"""`grouped_matmul`: its arguments, and how it is spread over a mesh."""
+
+import functools
+from collections.abc import Hashable, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_ep.matmul import dtypes, groups, primitives, shards
+from jax_ep.matmul.product import Product
+from jax_ep.ops import splits
+from jax_ep.ops.arguments import as_array, as_flag
+from jax_ep.ops.axes import Axes
+
+
+def grouped_matmul(
+    rows: ArrayLike,
+    w: ArrayLike,
+    group_sizes: ArrayLike,
+    *,
+    bias: ArrayLike | None = None,
+    preferred_element_type: DTypeLike | None = None,
+    axis_name: Hashable | None = None,
+    zero_tail: bool = True,
+) -> Array:
+    """Multiplies each group of consecutive rows by its own matrix, as `lax.ragged_dot` does.
+
+    Args:
+        rows: [M, H]. Rows past `sum(group_sizes)` may hold anything, and give zeros.
+        w: [G, H, F], a matrix for each group.
+        group_sizes: [G] integers. A negative size counts as 0, and groups stop at row M.
+        bias: [G, F], added to each row of its group and not to the tail.
+        preferred_element_type: the result's dtype. With float32 the sums are not rounded.
+        axis_name: outside `shard_map`, the mesh axis or tuple of axes over which the arrays are
+            split on their first dimension. Each shard of `rows` then has its own groups and tail,
+            as `dispatch` returns them. Axes of an enclosing `shard_map` are split already.
+        zero_tail: False leaves the tail unspecified, in the result and in the gradient of `rows`,
+            which saves writing it.
+
+    Returns:
+        [M, F]. By default its dtype is the narrowest of 16 bits or more that holds those of `rows`
+        and `w`, but float16 with bfloat16 gives bfloat16. A row's bits depend on no other row.
+    """
+    rows, w = as_array("rows", rows), as_array("w", w)
+    group_sizes = as_array("group_sizes", group_sizes)
+    _check_arrays(rows, w, group_sizes)
+    arrays = [rows, w, group_sizes] + ([] if bias is None else [_as_bias(bias, w)])
+    axes = shards.axes_to_split(axis_name, "rows", rows)
+    shards.check_divides("the first dimension of rows", len(rows), axes)
+    shards.check_divides("the first dimension of w", len(w), axes)
+    preferred = dtypes.as_preferred(preferred_element_type)
+    return _multiply(arrays, axes, preferred, as_flag("zero_tail", zero_tail))
+
+
+def _as_bias(value: ArrayLike, w: Array) -> Array:
+    bias = as_array("bias", value)
+    if bias.shape != w.shape[::2]:
+        raise ValueError(
+            f"bias must have shape {list(w.shape[::2])}, a row for each group; got {bias.shape}"
+        )
+    if not jnp.issubdtype(bias.dtype, jnp.floating):
+        raise TypeError(f"bias must have a floating-point dtype; got {bias.dtype}")
+    return bias
+
+
+def _check_arrays(rows: Array, w: Array, group_sizes: Array) -> None:
+    if rows.ndim != 2:
+        raise ValueError(f"rows must have shape [rows, hidden]; got {rows.shape}")
+    if w.ndim != 3 or w.shape[1] != rows.shape[1]:
+        raise ValueError(
+            f"w must have shape [groups, {rows.shape[1]}, features], to match rows of shape "
+            f"{rows.shape}; got {w.shape}"
+        )
+    if group_sizes.shape != w.shape[:1]:
+        raise ValueError(
+            f"group_sizes must have shape [{len(w)}], a size for each matrix of w; got "
+            f"{group_sizes.shape}. Inside shard_map, w holds this rank's experts only."
+        )
+    for name, x in {"rows": rows, "w": w}.items():
+        if not jnp.issubdtype(x.dtype, jnp.floating):
+            raise TypeError(f"{name} must have a floating-point dtype; got {x.dtype}")
+    if not jnp.issubdtype(group_sizes.dtype, jnp.integer):
+        raise TypeError(f"group_sizes must have an integer dtype; got {group_sizes.dtype}")
+
+
+@functools.partial(jax.jit, static_argnames=("axes", "preferred", "zero_tail"))
+def _multiply(
+    arrays: Sequence[Array], axes: Axes, preferred: np.dtype | None, zero_tail: bool
+) -> Array:
+    """Runs on each shard of `axes`, and of the Explicit axes that split the matrices."""
+    _, hidden, features = splits.typed_axes(arrays[1])
+    hidden = splits.without(hidden, axes) if hidden == splits.typed_axes(arrays[0])[1] else ()
+    features = splits.without(features, axes)
+
+    def one_shard(rows: Array, w: Array, group_sizes: Array, *bias: Array) -> Array:
+        common, dtype = dtypes.choose(rows.dtype, w.dtype, preferred)
+        product = Product("outputs", dtype, zero_tail)
+        bounds = groups.find_bounds(group_sizes, len(rows))
+        operands = rows.astype(common), w.astype(common), bounds
+        if not hidden:
+            return primitives.multiply(*operands, *bias, product=product)
+        result = lax.psum(primitives.multiply(*operands, product=product), hidden)
+        return primitives.add_bias(result, bias[0], bounds) if bias else result
+
+    specs = [splits.spec(axes, hidden), splits.spec(axes, hidden, features), splits.spec(axes)]
+    out_spec = splits.spec(axes, features)  # Also that of a bias.
+    return shards.run_on_each(one_shard, arrays, [*specs, out_spec][: len(arrays)], out_spec)

@@ -1,0 +1,90 @@
+"""The table of implementations, from which one is picked when a product is lowered."""
+
+import dataclasses
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax import Array
+from jax.extend.core import Primitive
+from jax.sharding import get_abstract_mesh
+
+from jax_ep import _compat
+from jax_ep.backends.selection import repeat_along_other_axes
+from jax_ep.matmul import any_device, hopper
+from jax_ep.matmul.product import Product
+from jax_ep.runtime.errors import FallbackWarning
+
+
+@dataclasses.dataclass(frozen=True)
+class Implementation:
+    """One way to compute a `Product`.
+
+    Attributes:
+        platform: Where it runs, or None for anywhere.
+        multiply: Takes the `Product` and its operands.
+        find_obstacle: Takes the `Product` and its factors' types, and says why it cannot serve.
+        is_kernel: Whether it is opaque to the compiler, which then cannot partition it.
+    """
+
+    platform: str | None
+    multiply: Callable[..., Array]
+    find_obstacle: Callable[..., str | None] = lambda *_: None
+    is_kernel: bool = False
+
+
+# The first that can serve a product does.
+TABLE = (
+    Implementation("cuda", hopper.multiply, hopper.find_obstacle, is_kernel=True),
+    # A CPU pays for every row of a window, and in decoding a group has only a few.
+    Implementation("cpu", functools.partial(any_device.multiply, window=32)),
+    Implementation(None, functools.partial(any_device.multiply, window=256)),
+)
+
+
+def register(primitive: Primitive) -> None:
+    for platform in dict.fromkeys(entry.platform for entry in TABLE):
+        _compat.register_lowering(primitive, functools.partial(_lower, platform), platform)
+
+
+def _lower(
+    platform: str | None, ctx: _compat.LoweringContext, *operands: Any, product: Product
+) -> Sequence[Any]:
+    chosen = _choose(platform, product, ctx.avals_in[:2])
+    run = functools.partial(chosen.multiply, product)
+    # The caller's rules of promotion are about the caller's code.
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        placed = _on_one_device(run) if chosen.is_kernel else run
+        return _compat.lower_fun(placed, multiple_results=False)(ctx, *operands)
+
+
+def _choose(platform: str | None, product: Product, factors: Sequence[Any]) -> Implementation:
+    obstacles = []
+    for entry in (entry for entry in TABLE if entry.platform in (platform, None)):
+        if not (obstacle := entry.find_obstacle(product, *factors)):
+            break
+        obstacles.append(obstacle)
+    if obstacles and not entry.is_kernel:
+        _warn_once(f"is using slower loops and not its kernels, because {obstacles[0]}")
+    return entry
+
+
+def _on_one_device(kernel: Callable[..., Array]) -> Callable[..., Array]:
+    """Repeats it along any axes that are left to the compiler."""
+    mesh = get_abstract_mesh()
+    if mesh.empty or mesh.are_all_axes_manual:
+        return kernel
+    if auto_axes := tuple(name for name in mesh.auto_axes if mesh.shape[name] > 1):
+        _warn_once(
+            f"gathers its operands along the Auto axes {auto_axes!r} and repeats its work on "
+            "each of their devices. To split it, make them Explicit or manual, or name those that "
+            "split the rows in axis_name"
+        )
+    return repeat_along_other_axes(kernel, check_vma=False)
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    warnings.warn(f"jax_ep.grouped_matmul {message}.", FallbackWarning, stacklevel=1)
