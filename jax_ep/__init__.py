@@ -1,6 +1,7 @@
 """Expert parallelism for JAX."""
 
 from jax_ep._version import __version__
+from jax_ep.layers.layer import Load
 from jax_ep.layers.moe import moe
 from jax_ep.matmul.grouped_matmul import grouped_matmul
 from jax_ep.matmul.row_groups import row_groups
@@ -18,6 +19,7 @@ __all__ = [
     "CommunicationError",
     "Config",
     "FallbackWarning",
+    "Load",
     "Plan",
     "SetupWarning",
     "Stats",

@@ -2,9 +2,10 @@
 
 import contextlib
 import functools
+import traceback
 import uuid
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, cast
 
 import jax
 from jax._src import config, core, dispatch, distributed, sharding_impls
@@ -48,6 +49,21 @@ def checks_varying_axes() -> bool:
 def spmd_axes() -> frozenset[Any]:
     """The `spmd_axis_name` of each enclosing `vmap`."""
     return frozenset(core.get_axis_env().spmd_axis_names)
+
+
+def axis_effects(names: Sequence[Any]) -> set[Any]:
+    """The effects of a collective over these axes.
+
+    CPU processes raise from inside the program, and `jit`'s fast path for later calls would turn
+    that into a `ValueError`. It takes no program with an effect, and no `shard_map` ends this one.
+    """
+    may_raise = distributed.global_state.num_processes > 1 and jax.default_backend() == "cpu"
+    return set(map(core.NamedAxisEffect, [*names, *["jax_ep.may_raise"] * may_raise]))
+
+
+def named_axes(effects: Iterable[Any]) -> set[Any]:
+    """The axes that a jaxpr with these effects communicates over, or asks its index along."""
+    return {effect.name for effect in effects if isinstance(effect, core.NamedAxisEffect)}
 
 
 def aval_like(aval: ShapedArray, shape: Sequence[int], dtype: DTypeLike) -> ShapedArray:
@@ -139,10 +155,49 @@ mlir.register_lowering(
 
 
 def next_call_site(ctx: LoweringContext) -> int:
-    """Numbers the calls of one program, in the same way on every process."""
-    per_program: dict[Any, Any] = ctx.module_context.cached_primitive_lowerings
-    per_program[next_call_site] = per_program.get(next_call_site, -1) + 1
-    return per_program[next_call_site]
+    """Numbers the calls of one program, in the same way on every process.
+
+    JAX lowers a function that it meets twice only once, which would give two calls one number. So
+    the program's first call replaces its caches, in each context that is now being lowered.
+    """
+    module = ctx.module_context
+    if not isinstance(module.lowering_cache, _CacheWithoutCalls):
+        sites: list[None] = []
+        frames = traceback.walk_stack(None)
+        found = [f.f_locals.get("ctx") for f, _ in frames if f.f_globals is vars(mlir)]
+        contexts = [module, *(c for c in found if isinstance(c, mlir.ModuleContext))]
+        for name in "lowering_cache", "cached_primitive_lowerings":
+            old = getattr(module, name)
+            new = _CacheWithoutCalls(old, sites)
+            for context in contexts:
+                if getattr(context, name) is old:
+                    setattr(context, name, new)
+    sites = cast(_CacheWithoutCalls, module.lowering_cache).sites
+    sites.append(None)
+    return len(sites) - 1
+
+
+class _CacheWithoutCalls(dict[Any, Any]):
+    """Keeps a lowering only if no call was numbered between its look-up and its insertion."""
+
+    def __init__(self, entries: dict[Any, Any], sites: list[None]) -> None:
+        super().__init__(entries)
+        self.sites = sites
+        self._num_sites_at_miss: dict[Any, int] = {}
+
+    def __missing__(self, key: Any) -> Any:
+        self._num_sites_at_miss[key] = len(self.sites)
+        raise KeyError(key)
+
+    def get(self, key: Any, default: Any = None) -> Any:
+        try:
+            return self[key]
+        except KeyError:
+            return default
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        if self._num_sites_at_miss.pop(key, None) == len(self.sites):
+            super().__setitem__(key, value)
 
 
 def evade_persistent_cache(ctx: LoweringContext) -> None:

@@ -30,9 +30,9 @@ def decode(x=X, **options):
     return jax_ep.low_latency_dispatch(x, IDS, **{"num_experts": 6, "axis_name": "ep"} | options)
 
 
-def moe(expert_fn=lambda w, rows, sizes: rows, params=X[:2], weights=None, **options):
+def moe(expert_fn=lambda w, rows, sizes: rows, params=X[:2], weights=None, ids=IDS, **options):
     options = {"num_experts": 6, "axis_name": "ep"} | options
-    return jax_ep.moe(X, IDS, weights, expert_fn, params, **options)
+    return jax_ep.moe(X, ids, weights, expert_fn, params, **options)
 
 
 def rows(dtype=jnp.float32):
@@ -120,6 +120,10 @@ def rows(dtype=jnp.float32):
         ),
         (lambda: plan(token_axes="tensor"), ValueError, "token_axes must name axes among"),
         (lambda: moe(num_experts=7), ValueError, "num_experts=7"),
+        (lambda: moe(ids=IDS[:, 0]), ValueError, r"expert_ids\[\.\.\., None\] for top-1"),
+        (lambda: moe(ids=IDS[:, :, None]), ValueError, r"x must have shape \[10, 2, \.\.\.\]"),
+        (lambda: moe(return_load=1), TypeError, "return_load must be True or False"),
+        (lambda: moe(precise_gradients=None), TypeError, "precise_gradients must be True or"),
         (lambda: moe(capacity=0), ValueError, "capacity must be at least 1"),
         (lambda: moe(capacity=4, capacity_factor=1), ValueError, "not both"),
         (lambda: moe(weights=X), ValueError, "weights must have the shape"),
@@ -177,6 +181,8 @@ def with_hidden_state(_):
         (lambda _: inside(lambda: plan(axis_name=("data", "ep"))), "all or none"),
         (lambda _: jax_ep.dispatch(X, outside(plan)), "plan was made inside shard_map"),
         (lambda _: inside(partial(jax_ep.dispatch, X, plan())), "plan was made for global arrays"),
+        (lambda _: moe(token_axes=P("data", "ep")), "token_axes has 2 entries, but .* only 1"),
+        (lambda _: moe(token_axes=P(("ep", "ep"))), "token_axes must name distinct"),
         (with_hidden_state, "Bind them with functools.partial"),
     ],
 )
@@ -185,6 +191,36 @@ def test_mistakes_with_global_arrays_are_named(call, words):
     x = jax.ShapeDtypeStruct((10, 128), jnp.float32, sharding=NamedSharding(mesh, P("ep", "data")))
     with jax.sharding.use_abstract_mesh(mesh), pytest.raises(ValueError, match=words):
         jax.make_jaxpr(call)(x)
+
+
+@pytest.mark.parametrize("is_global", [True, False])
+def test_a_plan_is_refused_on_a_mesh_of_another_shape(is_global):
+    names, ids = ("a", "b", "ep"), np.zeros((8, 2), np.int32)
+
+    def per_rank(function, *arguments):
+        return jax.shard_map(function, in_specs=P(names), out_specs=P(names))(*arguments)
+
+    def make():
+        if is_global:
+            return plan(ids, token_axes=("a", "ep", "b"))
+        return per_rank(lambda ids: jax.tree.map(lambda x: x[None], plan(ids)), ids)
+
+    def use(made):
+        if is_global:
+            return jax_ep.dispatch(ids, made)
+        return per_rank(lambda p, x: jax_ep.dispatch(x, jax.tree.map(lambda x: x[0], p)), made, ids)
+
+    def on_mesh(sizes, function, *arguments):
+        with jax.sharding.use_abstract_mesh(AbstractMesh(sizes, names, (AxisType.Auto,) * 3)):
+            shapes = jax.eval_shape(function, *arguments)
+        return jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
+
+    made = on_mesh((2, 2, 2), make)
+    assert on_mesh((2, 2, 2), use, made).shape == (8 * made.capacity, 2)
+    with pytest.raises(
+        ValueError, match="made on a mesh with 2 devices on 'a', and this one has 4"
+    ):
+        on_mesh((4, 1, 2), use, made)
 
 
 @pytest.mark.parametrize(

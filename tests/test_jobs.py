@@ -93,8 +93,8 @@ def test_a_process_absent_from_initialize_is_named(job):
 
 
 @in_any_domains
-@pytest.mark.parametrize("scenario", ["other_tokens", "other_hidden"])
-def test_other_shapes_name_both_ranks(job, scenario, domain_size):
+@pytest.mark.parametrize("scenario", ["other_tokens", "other_hidden", "swapped_layers"])
+def test_other_shapes_or_orders_name_both_ranks(job, scenario, domain_size):
     statuses, logs = job(2, "tests.programs.faults", scenario, environment=forced(domain_size))
     for rank, log in enumerate(logs):
         assert re.search(f"check: CommunicationError: .*rank {rank} .*but rank {1 - rank} ", log)
@@ -103,7 +103,7 @@ def test_other_shapes_name_both_ranks(job, scenario, domain_size):
 
 
 @in_any_domains
-@pytest.mark.parametrize("scenario", ["never_calls", "killed"])
+@pytest.mark.parametrize("scenario", ["never_calls", "never_calls_moe", "killed"])
 def test_survivors_name_a_missing_rank_and_exit(job, scenario, domain_size):
     if scenario == "killed" and "CUDA_MPS_PIPE_DIRECTORY" in os.environ:
         pytest.skip("killing one MPS client can take down the others")
@@ -117,9 +117,7 @@ def test_survivors_name_a_missing_rank_and_exit(job, scenario, domain_size):
         assert re.search(r"next: JaxRuntimeError: .*rank 2 \(process 2\)", logs[rank])
         assert "shutdown: no error" in logs[rank]
         # JAX itself aborts at exit if a process has died. SIGKILL would be the launcher's doing.
-        assert (
-            statuses[rank] == 0 if scenario == "never_calls" else statuses[rank] != -signal.SIGKILL
-        )
+        assert statuses[rank] != -signal.SIGKILL if scenario == "killed" else statuses[rank] == 0
 
 
 @needs_gpu

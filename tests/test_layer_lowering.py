@@ -1,5 +1,7 @@
 """What `moe` and global arrays emit for a GPU. None of it is run here."""
 
+import collections
+import functools
 import re
 
 import jax
@@ -13,8 +15,6 @@ import jax_ep
 from jax_ep.backends import cuda
 from tests.test_lowering import CPUS, calls, training_step, two_processes  # noqa: F401
 
-TOKENS = P(("data", "ep"))
-
 
 @pytest.fixture
 def meshes_seen(two_processes, monkeypatch):  # noqa: F811
@@ -24,18 +24,23 @@ def meshes_seen(two_processes, monkeypatch):  # noqa: F811
     return seen
 
 
-def lower(mesh, **options):
-    def layer(ids, x, weights):
-        where = {"num_experts": 8, "axis_name": "ep", "backend": "cuda"}
-        return jax_ep.moe(
-            x, ids, weights, lambda _, rows, __: jnp.sin(rows), (), **where, **options
-        )
+def layer(ids, x, weights, expert_fn=lambda _, rows, __: jnp.sin(rows), params=(), **options):
+    where = {"num_experts": 8, "axis_name": "ep", "backend": "cuda"}
+    return jax_ep.moe(x, ids, weights, expert_fn, params, **where, **options)
 
+
+def lower(mesh, function=layer, platform="cuda", **options):
     types = [(2, jnp.int32), (16, jnp.float32), (2, jnp.float32)]
-    sharding = NamedSharding(mesh, TOKENS)
+    sharding = NamedSharding(mesh, P(mesh.axis_names[:2]))
     arguments = [jax.ShapeDtypeStruct((64, n), dtype, sharding=sharding) for n, dtype in types]
+    step = training_step(functools.partial(function, **options))
     with jax.set_mesh(mesh):
-        return jax.jit(training_step(layer)).trace(*arguments).lower(lowering_platforms=("cuda",))
+        return jax.jit(step).trace(*arguments).lower(lowering_platforms=(platform,))
+
+
+def count_maxima(lowered):
+    """Those that XLA takes over devices."""
+    return len(re.findall(r"stablehlo.all_reduce.*\n.*\n.*stablehlo.maximum", lowered.as_text()))
 
 
 def make_mesh(shape, axis_type=AxisType.Explicit):
@@ -48,15 +53,102 @@ def test_one_plan_serves_all_rounds_on_the_meshs_devices(meshes_seen, axis_type)
     mesh = make_mesh((2, 2, 2), axis_type)
     lowered = lower(mesh)
     one_round = ["dispatch", "combine_grad", "combine"]
-    assert calls(lowered) == ["plan", *one_round, *one_round]
-    assert re.findall(r"stablehlo\.(while|all_gather)", lowered.as_text()) == ["while"]
-    assert [found.devices.tolist() for found in meshes_seen] == [mesh.devices.tolist()] * 7
+    # The first dispatch is the one in which the ranks agree on the rounds.
+    assert calls(lowered) == ["plan", "dispatch", *one_round, *one_round]
+    assert "all_gather" not in lowered.as_text() and count_maxima(lowered) == 0
+    assert [found.devices.tolist() for found in meshes_seen] == [mesh.devices.tolist()] * 8
 
 
 @pytest.mark.parametrize(
-    ("shape", "options"), [((2, 2, 1), {"capacity_factor": 2}), ((1, 1, 1), {})]
+    ("shape", "options"),
+    [
+        ((2, 2, 1), {"capacity_factor": 2}),
+        ((2, 2, 1), {"capacity_factor": 1e9}),
+        ((2, 2, 1), {"capacity": 2**40}),
+        ((1, 1, 1), {}),
+    ],
 )
 def test_room_for_the_worst_case_needs_no_loop_and_no_agreement(meshes_seen, shape, options):
     lowered = lower(make_mesh(shape), **options)
     assert calls(lowered) == ["plan", "dispatch", "combine_grad", "combine"]
-    assert not re.search(r"stablehlo\.(while|maximum)", lowered.as_text())
+    assert not re.search(r"stablehlo\.(while|case|maximum)", lowered.as_text())
+
+
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_groups_agree_on_rounds_only_along_axes_that_the_experts_use(meshes_seen, check_vma):
+    def count_agreements(expert_fn):
+        def on_each(*arrays):
+            return layer(*arrays, expert_fn=lambda _, rows, __: expert_fn(rows))
+
+        spec = P(("data", "ep"))
+        mapped = jax.shard_map(on_each, in_specs=spec, out_specs=spec, check_vma=check_vma)
+        return count_maxima(lower(make_mesh((2, 2, 1)), mapped))
+
+    def exchange_along_data(rows):
+        ids = jnp.zeros_like(rows, jnp.int32, (len(rows), 1))
+        plan = jax_ep.plan(ids, num_experts=2, axis_name="data")
+        return jax_ep.combine(jax_ep.dispatch(rows, plan), plan)
+
+    assert count_agreements(jnp.sin) == 0
+    assert count_agreements(exchange_along_data) == 1
+
+
+def test_on_a_tpu_all_groups_run_the_same_rounds():
+    def portable(ids, x, weights):
+        return jax_ep.moe(x, ids, weights, lambda _, r, __: r, (), num_experts=8, axis_name="ep")
+
+    for platform, wanted in ("cpu", 0), ("tpu", 1):
+        lowered = lower(make_mesh((2, 2, 1)), portable, platform)
+        assert count_maxima(lowered) == wanted
+
+
+def test_a_checkpoint_policy_can_keep_the_plan(meshes_seen):
+    def count_calls(function, policy):
+        def twice(ids, x, weights):  # So that the forward pass of the checkpoint is needed.
+            return jnp.sin(jax.checkpoint(function, policy=policy)(ids, x, weights))
+
+        return collections.Counter(calls(lower(make_mesh((2, 2, 1)), twice)))
+
+    keep = jax.checkpoint_policies.save_only_these_names("jax_ep_plan")
+    assert count_calls(layer, None) - count_calls(layer, keep) == {"plan": 1, "dispatch": 1}
+    assert count_calls(three_calls, None) - count_calls(three_calls, keep) == {"plan": 1}
+
+
+def three_calls(ids, x, weights):
+    plan = jax_ep.plan(ids, num_experts=8, axis_name="ep", backend="cuda")
+    return jax_ep.combine(jnp.sin(jax_ep.dispatch(x, plan)), plan, weights)
+
+
+def in_a_loop(function):
+    return lambda ids, x, w: jax.lax.fori_loop(0, 3, lambda _, x: function(ids, x, w), x)
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda f: f,
+        lambda f: jax.jit(in_a_loop(jax.checkpoint(f))),
+        lambda f: jax.shard_map(
+            jax.jit(f), in_specs=P(("data", "ep")), out_specs=P(("data", "ep"))
+        ),
+    ],
+    ids=["global", "jit of loop of checkpoint", "shard_map of jit"],
+)
+@pytest.mark.parametrize("function", [three_calls, layer])
+def test_two_layers_of_one_shape_share_no_call_site(meshes_seen, function, wrap):
+    def sites(num_layers):
+        def side_by_side(ids, x, weights):
+            return sum(jnp.sin(wrapped(ids + i, x, weights)) for i in range(num_layers))
+
+        text = lower(make_mesh((2, 2, 1)), side_by_side).as_text()
+        return sorted(map(int, re.findall(r"call_site = (\d+)", text)))
+
+    wrapped = wrap(function)
+    assert sites(2) == list(range(2 * len(sites(1)))) != []
+
+
+def test_an_auto_axis_of_unknown_use_is_named_in_a_warning(meshes_seen):
+    mesh = Mesh(np.reshape(CPUS[:4], (2, 2)), ("x", "ep"), (AxisType.Auto,) * 2)
+    with pytest.warns(jax_ep.FallbackWarning, match=r"\['x'\] .* token_axes=\('x', 'ep'\)"):
+        lower(mesh, params=np.ones(8))
+    lower(mesh, params=np.ones(8), token_axes=("x", "ep"))

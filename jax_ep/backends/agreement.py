@@ -26,7 +26,12 @@ _epochs: collections.Counter[tuple[str, int]] = collections.Counter()
 
 
 def checked(
-    operation: str, operands: Sequence[Array], mesh: Mesh, layout: Layout, flags: dict[str, int]
+    operation: str,
+    operands: Sequence[Array],
+    mesh: Mesh,
+    layout: Layout,
+    flags: dict[str, int],
+    call_site: int,
 ) -> list[Array]:
     """Returns `operands`, such that nothing can send them before all ranks have agreed."""
     first_sent = 0 if plans(operation) else NUM_TABLES
@@ -35,7 +40,7 @@ def checked(
         f"{operation} of {arrays} with num_experts={layout.num_experts}, "
         f"capacity={layout.capacity}, alignment={layout.alignment}, "
         f"entries={list(operands[0].shape)}, "
-        f"encoding={int(flags.get('encoding', 0))}"
+        f"encoding={int(flags.get('encoding', 0))}, as call {call_site} of its program"
     )
     compare = functools.partial(_compare, note, mesh.devices.ravel(), group_devices(mesh, layout))
     position = lax.axis_index(mesh.axis_names)

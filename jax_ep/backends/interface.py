@@ -77,6 +77,7 @@ class Layout:
     """The static part of a plan. Every primitive has one as its `layout` parameter.
 
     Attributes:
+        axis_sizes: Those of the mesh axes along which the plan differs from device to device.
         is_direct: Set by `low_latency_combine`, whose sums bypass the gateways between domains.
     """
 
@@ -87,10 +88,15 @@ class Layout:
     alignment: int
     backend: str
     is_direct: bool = False
+    axis_sizes: tuple[tuple[Hashable, int], ...] = ()
 
     @property
     def num_local_experts(self) -> int:
         return self.num_experts // self.num_ranks
+
+    @property
+    def most_padding(self) -> int:
+        return self.num_local_experts * (self.alignment - 1)
 
 
 def group_devices(mesh: Mesh, layout: Layout) -> np.ndarray:

@@ -81,7 +81,8 @@ def _lower_elsewhere(
         checked: Sequence[jax.Array] = arrays
         if may_disagree and isinstance(mesh, Mesh) and mesh.is_multi_process:
             _compat.evade_persistent_cache(ctx)  # It loses the order that these checks rely on.
-            checked = agreement.checked(operation, arrays, mesh, layout, flags)
+            site = _compat.next_call_site(ctx)
+            checked = agreement.checked(operation, arrays, mesh, layout, flags, site)
         return getattr(xla, operation)(*checked, layout=layout, **flags)
 
     return _compat.lower_fun(run)(ctx, *operands)

@@ -69,10 +69,10 @@ def low_latency_dispatch(
 def combine(*operands: Array, layout: Layout, zero_tail: bool) -> list[Array]:
     tables, (rows, *weights) = split_operands(operands)
     num_tokens, top_k = tables.owners.shape
-    wide = jnp.promote_types(rows.dtype, jnp.float32)
+    wide = _sum_dtype(rows)
     entry_rows = tables.entry_rows.reshape(-1, top_k)
     factors = _gather(weights[0], layout) if weights else jnp.ones_like(entry_rows, wide)
-    factors = jnp.where(entry_rows >= 0, factors, 0)
+    factors = jnp.where(entry_rows >= 0, factors, 0).astype(wide)
 
     def add(total: Array, column: tuple[Array, Array]) -> tuple[Array, None]:
         return total + column[1][:, None] * _take(rows, column[0]).astype(wide), None
@@ -102,15 +102,20 @@ def _gather(x: Array, layout: Layout) -> Array:
 
 def _sum_at_home(parts: Array, layout: Layout) -> Array:
     """Sends `parts[r]` to rank r, which adds what it gets in the order of the ranks."""
-    parts = lax.all_to_all(parts, layout.axis_names, 0, 0, tiled=True)
-    wide = jnp.promote_types(parts.dtype, jnp.float32)
+    # Without the barriers, XLA may skip a rounding or not, depending on the code around the call.
+    parts = lax.optimization_barrier(lax.all_to_all(parts, layout.axis_names, 0, 0, tiled=True))
+    wide = _sum_dtype(parts)
     total, _ = lax.scan(
         lambda total, part: (total + part.astype(wide), None),
         jnp.zeros_like(parts[0], wide),
         parts,
         unroll=min(layout.num_ranks, 8),
     )
-    return total.astype(parts.dtype)
+    return lax.optimization_barrier(total.astype(parts.dtype))
+
+
+def _sum_dtype(x: Array) -> type:
+    return jnp.float64 if x.dtype == jnp.float64 else jnp.float32
 
 
 def _take(x: Array, indices: Array) -> Array:

@@ -5,7 +5,7 @@ result and gradient even when they never run. So the first round stays ordinary 
 primitives that look after the later rounds:
 
     operands, marks = fork(operands)      passes them on; the marks are zeros
-    totals = term(0, operands)
+    totals = the first round of operands
     totals = join(totals, marks)          adds the later rounds in a loop
 
 The marks' tangents are those of the later rounds, and `join` adds them to the first round's. In the
@@ -20,28 +20,29 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, partial_eval
 from jax.sharding import get_abstract_mesh
 
 from jax_ep import _compat
+from jax_ep.layers.loop import Loop
 from jax_ep.ops import rules
 
 Arrays = Sequence[Array]
 Dims = Sequence[int | None]
-_FIRST = np.int32(0)
+_INDEX = np.int32(0)
 
 
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+@dataclasses.dataclass(frozen=True, eq=False)
 class _Term:
     """`evaluate(index, operands)` closes over no tracer, and returns arrays of `types`."""
 
-    evaluate: Callable[[Any, Arrays], Arrays]
+    evaluate: Callable[[Any, Arrays], Arrays] = dataclasses.field(repr=False)
     types: Sequence[Any]
-    effects: Any
+    effects: Any = dataclasses.field(repr=False)
+    loop: Loop
 
     def zeros(self) -> list[Array]:
         return [ad.instantiate_zeros(ad.Zero(aval)) for aval in self.types]
@@ -56,36 +57,48 @@ class _Term:
 
 
 def add_rounds(
-    function: Callable[[Array], Arrays], count: Array, first: Arrays | None = None
+    serve: Callable[[Any], Arrays],
+    first: Any,
+    later: Callable[[Array], Any],
+    count: Array,
+    loop: Loop,
 ) -> Arrays:
-    """`function(0) + ... + function(count - 1)`, with `first` as the first term if given.
+    """`serve(first) + serve(later(1)) + ... + serve(later(count - 1))`.
 
-    The first term is always there. Terms from `count` on must be zero, since `vmap` may add them.
-    The result is differentiable in whatever `function` closes over.
+    Terms from `count` on must be zero, since `vmap` or another group may need more rounds. The
+    result is differentiable in whatever `serve` closes over.
     """
-    term, operands = _trace(function)
-    operands, marks = _cut(fork_p.bind(count, *operands, term=term), len(term.types))
-    totals = term.evaluate(_FIRST, operands) if first is None else first
-    return join_p.bind(count, *operands, *totals, *marks, term=term)
-
-
-def _trace(function: Callable[[Array], Arrays]) -> tuple[_Term, Arrays]:
-    """The operands are what `function` closes over."""
-    closed = jax.make_jaxpr(function)(_FIRST)
-    # Again, for a jaxpr that holds no tracers, since caches keep it alive.
-    traced = jax.make_jaxpr(functools.partial(jax.core.eval_jaxpr, closed.jaxpr))(
-        list(closed.consts), _FIRST
-    )
-    # An exchange that nothing needs would stay in a loop's body, since XLA sees its side effect.
-    jaxpr, (*is_used, needs_index) = partial_eval.dce_jaxpr(
-        traced.jaxpr, [True] * len(traced.out_avals)
-    )
+    body, inputs = _trace(serve, first, loop)
+    choice, tables = _trace(later, _INDEX, loop)
+    num_tables = len(tables)
 
     def evaluate(index: Any, operands: Arrays) -> Arrays:
-        return jax.core.eval_jaxpr(jaxpr, (), *operands, *[index] * needs_index)
+        inputs, tables = _cut(operands, num_tables)
+        return body.evaluate(choice.evaluate(index, tables), inputs)
+
+    term = dataclasses.replace(body, evaluate=evaluate)
+    return _add(term, [*inputs, *tables], count, lambda xs: body.evaluate(first, xs[: len(inputs)]))
+
+
+def _add(term: _Term, operands: Arrays, count: Array, first: Callable[[Arrays], Arrays]) -> Arrays:
+    operands, marks = _cut(fork_p.bind(count, *operands, term=term), len(term.types))
+    return join_p.bind(count, *operands, *first(operands), *marks, term=term)
+
+
+def _trace(function: Callable[[Any], Any], example: Any, loop: Loop) -> tuple[_Term, Arrays]:
+    """The operands are what `function` closes over. The term's results are flat."""
+    closed = jax.make_jaxpr(function)(example)
+    whole = rules.with_constants_first(closed, *jax.tree.leaves(example))
+    # An exchange that nothing needs would stay in a loop's body, since XLA sees its side effect.
+    jaxpr, is_used = partial_eval.dce_jaxpr(whole, [True] * len(closed.out_avals))
+    uses_argument = is_used[len(closed.consts) :]
+
+    def evaluate(argument: Any, operands: Arrays) -> Arrays:
+        arguments = itertools.compress(jax.tree.leaves(argument), uses_argument)
+        return jax.core.eval_jaxpr(jaxpr, (), *operands, *arguments)
 
     operands = list(itertools.compress(closed.consts, is_used))
-    return _Term(evaluate, traced.out_avals, jaxpr.effects), operands
+    return _Term(evaluate, closed.out_avals, jaxpr.effects, loop), operands
 
 
 def _cut(values: Sequence[Any], num_last: int) -> tuple[list[Any], list[Any]]:
@@ -107,15 +120,11 @@ def _fork_jvp(primals: Arrays, tangents: Sequence[Any], *, term: _Term) -> tuple
     return [*primals[1:], *marks], [*rules.replace(tangents[1:], moving, passed), *later]
 
 
-def _join(count: Array, *arrays: Array, term: _Term) -> Arrays:
+def _join(count: Array, *arrays: Array, term: _Term, in_lockstep: bool = False) -> Arrays:
     operands, sums = _cut(arrays, 2 * len(term.types))
-
-    def add(state: tuple[Array, Arrays]) -> tuple[Array, Arrays]:
-        index, totals = state
-        return index + 1, list(map(jnp.add, totals, term.evaluate(index, operands)))
-
-    start: tuple[Array, Arrays] = jnp.int32(1), sums[: len(term.types)]
-    return lax.while_loop(lambda state: state[0] < count, add, start)[1]
+    names = get_abstract_mesh().manual_axes if in_lockstep else _compat.named_axes(term.effects)
+    count = term.loop.agree(count, set(names))
+    return term.loop.run(lambda i: term.evaluate(i, operands), count, sums[: len(term.types)])
 
 
 def _join_jvp(primals: Arrays, tangents: Sequence[Any], *, term: _Term) -> tuple[Any, Any]:
@@ -132,7 +141,7 @@ def _tangents(count: Array, *arrays: Array, term: _Term, moving: tuple[int, ...]
         evaluate, values = term.restrict(index, operands, moving)
         return jax.jvp(evaluate, [values], [tangents])[1]
 
-    return [*tangents, *add_rounds(push, count, term.zeros())]
+    return [*tangents, *_add(*_trace(push, _INDEX, term.loop), count, lambda _: term.zeros())]
 
 
 def _tangents_transpose(
@@ -144,7 +153,8 @@ def _tangents_transpose(
     def pull(index: Array) -> Arrays:
         return jax.vjp(*term.restrict(index, operands, moving))[1](of_result)[0]
 
-    totals = zip(tangents, add_rounds(pull, count, first), strict=True)
+    loop = dataclasses.replace(term.loop, is_disjoint=False)
+    totals = zip(tangents, _add(*_trace(pull, _INDEX, loop), count, lambda _: first), strict=True)
     wanted = [total if ad.is_undefined_primal(x) else None for x, total in totals]
     return [None, *[None] * len(operands), *wanted]
 
@@ -166,8 +176,8 @@ def _to_front(batch: Any, arrays: Arrays, dims: Dims) -> list[Array]:
 def _batch_term(batch: Any, term: _Term, operands: Arrays, dims: Dims) -> _Term:
     """Its results lead with the batch."""
     mapped = _vmap(batch, term.evaluate, (None, list(dims)))
-    traced = jax.make_jaxpr(mapped)(_FIRST, list(operands))
-    return _Term(lambda index, xs: mapped(index, list(xs)), traced.out_avals, traced.effects)
+    traced = jax.make_jaxpr(mapped)(_INDEX, list(operands))
+    return _Term(lambda i, xs: mapped(i, list(xs)), traced.out_avals, traced.effects, term.loop)
 
 
 def _batch_fork(batch: Any, count: Array, operands: Arrays, dims: Dims, *, term: _Term) -> Any:
@@ -206,8 +216,6 @@ def _declare(name: str, meaning: Any, types: Any, jvp: Any, batch_rule: Any) -> 
         count = arrays[0]
         if dims[0] is not None:  # All members run as many rounds as the one that needs most.
             count = count.max(initial=0)
-            if batch.spmd_name and set(batch.spmd_name) <= set(get_abstract_mesh().manual_axes):
-                count = lax.pmax(count, batch.spmd_name)
         return batch_rule(batch, count, arrays[1:], dims[1:], **params)
 
     primitive = Primitive(f"jax_ep_rounds_{name}")
@@ -236,3 +244,6 @@ join_p = _declare("join", _join, _join_types, _join_jvp, _batch_join)
 _tangents_jvp = functools.partial(rules.jvp_through, _tangents)
 tangents_p = _declare("tangents", _tangents, _tangents_types, _tangents_jvp, _batch_tangents)
 ad.primitive_transposes[tangents_p] = _tangents_transpose
+# We do not know that a TPU's groups may run their collectives different numbers of times.
+_join_on_tpu = _compat.lower_fun(functools.partial(_join, in_lockstep=True))
+_compat.register_lowering(join_p, _join_on_tpu, platform="tpu")

@@ -69,9 +69,10 @@ def as_weights(weights: Any, ids_shape: tuple[int, ...]) -> Array:
     return weights.astype(jnp.float32)
 
 
-def check_rows(name: str, x: Array, num_rows: int, meaning: str) -> None:
-    if x.shape[:1] != (num_rows,):
-        raise ValueError(f"{name} must have shape [{num_rows}, ...], {meaning}; got {x.shape}")
+def check_rows(name: str, x: Array, leading: tuple[int, ...], meaning: str) -> None:
+    if x.shape[: len(leading)] != leading:
+        sizes = ", ".join(map(str, leading))
+        raise ValueError(f"{name} must have shape [{sizes}, ...], {meaning}; got {x.shape}")
 
 
 def as_matrix(x: Array) -> Array:

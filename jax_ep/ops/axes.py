@@ -57,7 +57,8 @@ def vary(names: frozenset[Hashable], x: Array) -> Array:
 
 def declare_equal(names: Axes, x: Array) -> Array:
     """For integers that are equal along `names`: changes their type, and sends nothing."""
-    return _declare_equal_p.bind(x, names=frozenset(names)) if names else x
+    varying = _compat.varying_axes(x).intersection(names)
+    return _declare_equal_p.bind(x, names=varying) if varying else x
 
 
 def _equal_type(x: Any, *, names: frozenset[Hashable]) -> Any:
@@ -89,4 +90,5 @@ def bind(primitive: Primitive, *operands: Any, layout: Layout, **flags: Any) -> 
         # because Shardy, XLA's partitioner, can fail on a shard_map with empty inputs.
         types = jax.eval_shape(functools.partial(primitive.bind, layout=layout, **flags), *varying)
         return [jnp.zeros_like(varying[0], x.dtype, x.shape) for x in types]
-    return primitive.bind(*varying, layout=layout, **flags)
+    with jax.named_scope(primitive.name):
+        return primitive.bind(*varying, layout=layout, **flags)

@@ -33,7 +33,7 @@ def choose_encoding(
     return Encoding.THROUGH_FP8
 
 
-def flatten(x: Any, num_tokens: int, encoding: Encoding) -> tuple[list[Array], Any]:
+def flatten(x: Any, leading: tuple[int, ...], encoding: Encoding) -> tuple[list[Array], Any]:
     """Checks `x`. Returns its leaves and its structure."""
     named, structure = jax.tree.flatten_with_path(x)
     if encoding.returns_scales and [path for path, _ in named] != [()]:
@@ -45,7 +45,7 @@ def flatten(x: Any, num_tokens: int, encoding: Encoding) -> tuple[list[Array], A
     for path, leaf in named:
         name = f"x{jax.tree_util.keystr(path)}"
         leaves.append(_checked(name, as_array(name, leaf), encoding))
-        check_rows(name, leaves[-1], num_tokens, "one row for each row of expert_ids")
+        check_rows(name, leaves[-1], leading, "one row for each row of expert_ids")
     return leaves, structure
 
 

@@ -56,7 +56,7 @@ def sum_at_home(
     if rows.dtype not in FLOAT_TYPES:
         raise TypeError(f"rows must be bfloat16, float16 or float32; got {rows.dtype}. Cast them")
     num_rows = layout.capacity * (split.num_parts if split else 1)
-    check_rows("rows", rows, num_rows, "as many rows as plan.capacity for each rank")
+    check_rows("rows", rows, (num_rows,), "as many rows as plan.capacity for each rank")
     factors = [] if weights is None else [as_weights(weights, tables.owners.shape)]
     if split is None:
         return _on_one_rank(tables, rows, factors, layout=layout, zero_tail=zero_tail)

@@ -65,7 +65,7 @@ def dispatch_fp8(
 
 def _dispatch(x: Any, plan: Plan, encoding: Encoding, zero_tail: bool) -> Any:
     tables, layout, split = unpack(plan)
-    leaves, structure = cargo.flatten(x, len(tables.owners), encoding)
+    leaves, structure = cargo.flatten(x, tables.owners.shape[:1], encoding)
     flags: dict[str, Any] = {
         "layout": layout,
         "encoding": encoding,

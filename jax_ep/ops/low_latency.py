@@ -22,6 +22,7 @@ from jax_ep.ops.plan import (
     as_part,
     assemble,
     lay_out,
+    name_for_checkpoints,
     plan_all_ranks,
     plan_specs,
     unpack,
@@ -59,7 +60,7 @@ def low_latency_dispatch(
     """
     experts, ids = axes.expert_axes(axis_name), as_ids(expert_ids)
     encoding = choose_encoding(wire_dtype, fp8, power_of_two_scales)
-    leaves, structure = cargo.flatten(x, len(ids), encoding)
+    leaves, structure = cargo.flatten(x, ids.shape[:1], encoding)
     split = splits.choose(experts, splits.most_split([ids, *leaves]), token_axes, hidden_axes)
     layout = lay_out(
         ids, experts, split, num_experts, alignment, backend, capacity, capacity_factor
@@ -80,8 +81,9 @@ def _on_one_rank(
         results = axes.bind(low_latency_dispatch_p, ids, *launches[0], **flags)
     else:
         results = axes.bind(plan_p, ids, layout=layout)
-    rows = [*results[NUM_PLAN_RESULTS:], *send(split_operands(results)[0], launches[1:], **flags)]
-    plan = assemble(results[:NUM_PLAN_RESULTS], layout)
+    planned = name_for_checkpoints(results[:NUM_PLAN_RESULTS])
+    rows = [*results[NUM_PLAN_RESULTS:], *send(split_operands(planned)[0], launches[1:], **flags)]
+    plan = assemble(planned, layout)
     return cargo.unload(leaves, rows, encoding, layout.capacity), plan
 
 

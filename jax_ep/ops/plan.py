@@ -11,15 +11,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import get_abstract_mesh
 from jax.typing import ArrayLike
 
-from jax_ep.backends.interface import BACKENDS, DROPPED, Layout, Tables
+from jax_ep import _compat
+from jax_ep.backends.interface import BACKENDS, Layout, Tables
 from jax_ep.ops import axes, splits
 from jax_ep.ops.arguments import as_array, as_integer
 from jax_ep.ops.primitives import plan_p
 from jax_ep.ops.splits import Split
 
+CHECKPOINT_NAME = "jax_ep_plan"
 _INT32_MAX = 2**31 - 1
 
 
@@ -96,7 +99,11 @@ def plan(
 
 
 def plan_one_rank(ids: Array, layout: Layout, split: Split | None = None) -> Plan:
-    return assemble(axes.bind(plan_p, ids, layout=layout), layout, split)
+    return assemble(name_for_checkpoints(axes.bind(plan_p, ids, layout=layout)), layout, split)
+
+
+def name_for_checkpoints(arrays: Any) -> Any:
+    return jax.tree.map(lambda x: checkpoint_name(x, CHECKPOINT_NAME), arrays)
 
 
 def plan_all_ranks(ids: Array, layout: Layout, split: Split) -> Plan:
@@ -126,31 +133,6 @@ def plan_specs(layout: Layout, split: Split) -> Plan:
 def assemble(results: Any, layout: Layout, split: Split | None = None) -> Plan:
     owners, entry_rows, sizes, counts, num_dropped, num_invalid = results
     return Plan(owners, entry_rows, sizes, counts, num_dropped, num_invalid, layout, split)
-
-
-def window(plan: Plan, index: Array, capacity: int) -> Plan:
-    """One rank's plan for its rows from `index * capacity` on, which drops all others.
-
-    `capacity` must be a multiple of the alignment. Rows are counted from the window's start, since
-    its end may lie beyond int32.
-    """
-    start = index * capacity
-    rows = plan._entry_rows - start
-    rows = jnp.where((rows >= 0) & (rows < capacity), rows, DROPPED)
-    group_starts = jnp.cumsum(plan.group_sizes, dtype=jnp.int32) - plan.group_sizes - start
-
-    def inside(lengths: Array) -> Array:
-        return (group_starts + lengths).clip(0, capacity) - group_starts.clip(0, capacity)
-
-    counts = inside(plan.expert_counts)
-    return dataclasses.replace(
-        plan,
-        _entry_rows=jnp.where(plan._entry_rows < 0, plan._entry_rows, rows),
-        group_sizes=inside(plan.group_sizes),
-        expert_counts=counts,
-        num_dropped=plan.num_dropped + jnp.sum(plan.expert_counts - counts, dtype=jnp.int32),
-        _layout=dataclasses.replace(plan._layout, capacity=capacity),
-    )
 
 
 def unpack(plan: Plan) -> tuple[Tables, Layout, Split | None]:
@@ -188,6 +170,12 @@ def _check_mesh(layout: Layout, split: Split | None) -> None:
                 f"plan was made for global arrays that are split over {name!r}; call this under "
                 "the same mesh and outside shard_map, or plan again here"
             )
+    for name, size in layout.axis_sizes:
+        if mesh.shape.get(name, size) != size:
+            raise ValueError(
+                f"plan was made on a mesh with {size} devices on {name!r}, and this one has "
+                f"{mesh.shape[name]}; plan again"
+            )
 
 
 def lay_out(
@@ -197,10 +185,12 @@ def lay_out(
     num_experts: Any,
     alignment: Any,
     backend: Any,
-    capacity: Any,
-    capacity_factor: Any,
+    capacity: Any = None,
+    capacity_factor: Any = None,
+    *,
+    num_entries: int | None = None,
 ) -> Layout:
-    """Checks the rest of `plan`'s arguments."""
+    """Checks the rest of `plan`'s arguments. `num_entries` is a rank's, if `ids` need padding."""
     num_ranks = axes.count_devices(experts)
     num_experts = as_integer("num_experts", num_experts, least=1)
     if num_experts % num_ranks != 0:
@@ -213,26 +203,35 @@ def lay_out(
     if name not in BACKENDS:
         raise ValueError(f"backend must be one of {BACKENDS}; got {backend!r}")
 
-    num_entries = ids.size // (split.num_parts if split else 1)
-    padding = num_experts // num_ranks * (alignment - 1)
-    worst_case = num_ranks * num_entries + padding
-    capacity = _choose_capacity(capacity, capacity_factor, num_entries, padding, worst_case)
-    capacity = _round_up(capacity, alignment)
+    if num_entries is None:
+        num_entries = ids.size // (split.num_parts if split else 1)
+    layout = Layout(experts, num_ranks, num_experts, 0, alignment, name)
+    worst_case = choose_capacity(layout, num_entries, None, None)
+    capacity = choose_capacity(layout, num_entries, capacity, capacity_factor)
     if (largest := max(worst_case + alignment, capacity, num_experts)) >= _INT32_MAX:
         raise ValueError(
             f"rows and experts are numbered in int32, and this plan could need {largest}; use "
             "fewer tokens per call, or a smaller capacity, alignment or num_experts"
         )
-    return Layout(experts, num_ranks, num_experts, capacity, alignment, name)
+    mesh = get_abstract_mesh()
+    differing = _compat.varying_axes(ids) if _compat.checks_varying_axes() else mesh.manual_axes
+    names = {*experts, *differing, *(split.tokens if split else ())}
+    sizes = tuple(item for item in mesh.shape.items() if item[0] in names)
+    return dataclasses.replace(layout, capacity=capacity, axis_sizes=sizes)
 
 
-def as_ids(expert_ids: Any) -> Array:
+def as_ids(expert_ids: Any, *, any_leading: bool = False) -> Array:
     if isinstance(expert_ids, np.ndarray) and expert_ids.dtype.kind in "iu":
         expert_ids = _narrow(expert_ids)  # Before JAX wraps 64-bit values around.
     ids = as_array("expert_ids", expert_ids)
     if not jnp.issubdtype(ids.dtype, jnp.integer):
         raise TypeError(f"expert_ids must have an integer dtype; got {ids.dtype}")
-    if ids.ndim != 2 or ids.shape[1] == 0:
+    if any_leading and (ids.ndim < 2 or ids.shape[-1] == 0):
+        raise ValueError(
+            f"expert_ids must have shape [tokens, ..., top_k] with top_k >= 1; got {ids.shape}. "
+            "Use expert_ids[..., None] for top-1"
+        )
+    if not any_leading and (ids.ndim != 2 or ids.shape[1] == 0):
         raise ValueError(
             f"expert_ids must have shape [tokens, top_k] with top_k >= 1; got {ids.shape}. "
             "Flatten batch dimensions, and use expert_ids[:, None] for top-1"
@@ -248,13 +247,17 @@ def _narrow(ids: Any) -> Any:
     return ids.astype(np.int32)
 
 
-def _choose_capacity(
-    capacity: Any, factor: Any, num_entries: int, padding: int, worst_case: int
-) -> int:
-    if factor is None:
-        return worst_case if capacity is None else as_integer("capacity", capacity, least=0)
-    if capacity is not None:
+def choose_capacity(layout: Layout, num_entries: int, capacity: Any, factor: Any) -> int:
+    """For a rank with so many entries. By default, the worst case."""
+    if capacity is not None and factor is not None:
         raise ValueError("give capacity or capacity_factor, not both")
+    if capacity is not None:
+        return _round_up(as_integer("capacity", capacity, least=0), layout.alignment)
+    times = layout.num_ranks if factor is None else _as_fraction(factor)
+    return _round_up(math.ceil(times * num_entries) + layout.most_padding, layout.alignment)
+
+
+def _as_fraction(factor: Any) -> Fraction:
     if isinstance(factor, np.ndarray) and factor.ndim == 0:
         factor = factor[()]
     if isinstance(factor, bool) or not isinstance(factor, numbers.Real):
@@ -263,7 +266,7 @@ def _choose_capacity(
         raise ValueError(f"capacity_factor must be positive and finite; got {factor}")
     # As the fraction that was meant: in floating point, 1.1 * 100 rounds up to 111.
     exact = Fraction(str(factor))
-    return math.ceil((exact.limit_denominator(10**12) or exact) * num_entries) + padding
+    return exact.limit_denominator(10**12) or exact
 
 
 def _round_up(value: int, multiple: int) -> int:

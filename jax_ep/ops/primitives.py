@@ -1,7 +1,8 @@
 """The primitives and their types. Each operation's file adds its differentiation rules.
 
-They are declared together because they are each other's transposes. None has an effect, so JAX is
-free to remove or recompute them, which it does alike on every rank.
+They are declared together because they are each other's transposes. Like JAX's own collectives,
+they have no effect but to name their axes. So JAX is free to remove or recompute them, which it
+does alike on every rank.
 """
 
 import functools
@@ -25,7 +26,12 @@ from jax_ep.ops import axes, rules
 def declare(name: str, result_types: Callable[..., Sequence[ShapedArray]]) -> Primitive:
     primitive = Primitive(f"jax_ep_{name}")
     primitive.multiple_results = True
-    primitive.def_abstract_eval(result_types)
+    primitive.def_effectful_abstract_eval(
+        lambda *operands, layout, **flags: (
+            result_types(*operands, layout=layout, **flags),
+            _compat.axis_effects(layout.axis_names),
+        )
+    )
     _compat.register_batching(primitive, functools.partial(_batch, primitive))
     return primitive
 

@@ -1,5 +1,6 @@
 """What the primitives' differentiation and batching rules have in common."""
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -27,3 +28,9 @@ def jvp_through(
         [primals[i] for i in moving],
         [tangents[i] for i in moving],
     )
+
+
+def with_constants_first(closed: Any, *arguments: Any) -> Any:
+    """A jaxpr that takes `closed.consts` as arguments. It holds no tracers, so it can be cached."""
+    evaluate = functools.partial(jax.core.eval_jaxpr, closed.jaxpr)
+    return jax.make_jaxpr(evaluate)(list(closed.consts), *arguments).jaxpr

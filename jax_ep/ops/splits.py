@@ -30,6 +30,13 @@ class Split:
     rows: Axes
     hidden: Axes
 
+    @classmethod
+    def of(cls, experts: Axes, leading: Axes, hidden: Axes) -> "Split":
+        tokens = leading + without(experts, leading)
+        if without(hidden, tokens) != hidden:
+            raise ValueError(f"hidden_axes={hidden!r} overlaps the tokens' axes, {tokens!r}")
+        return cls(tokens, without(leading, experts) + experts, hidden)
+
     @property
     def num_parts(self) -> int:
         return count_devices(self.tokens)
@@ -43,21 +50,9 @@ class Split:
 
 
 def choose(experts: Axes, tokens: Array, token_axes: Any, hidden_axes: Any) -> Split | None:
-    """Returns None inside a `shard_map` over the expert axes, where arrays are one rank's."""
-    given = _free_axes("token_axes", token_axes)
-    hidden = _free_axes("hidden_axes", hidden_axes)
-    if experts[0] in get_abstract_mesh().manual_axes:
-        if given or hidden:
-            raise ValueError(
-                "token_axes and hidden_axes describe global arrays; leave them out inside a "
-                "shard_map over axis_name, and split the arrays with its in_specs"
-            )
-        return None
-    leading = typed_axes(tokens)[0] if token_axes is None else given
-    split = Split(leading + without(experts, leading), without(leading, experts) + experts, hidden)
-    if without(hidden, split.tokens) != hidden:
-        raise ValueError(f"hidden_axes={hidden!r} overlaps the tokens' axes, {split.tokens!r}")
-    if len(tokens) % split.num_parts != 0:
+    """`arrange`, for tokens that must divide among the devices."""
+    split = arrange(experts, typed_axes(tokens)[0], token_axes, hidden_axes)
+    if split and len(tokens) % split.num_parts != 0:
         raise ValueError(
             f"expert_ids has {len(tokens)} tokens, which is not a multiple of the "
             f"{split.num_parts} devices on {split.tokens!r}; pad it with tokens routed to -1"
@@ -65,12 +60,31 @@ def choose(experts: Axes, tokens: Array, token_axes: Any, hidden_axes: Any) -> S
     return split
 
 
-def most_split(arrays: Sequence[Array]) -> Array:
+def arrange(experts: Axes, typed: Axes, token_axes: Any, hidden_axes: Any) -> Split | None:
+    """Returns None inside a `shard_map` over the expert axes, where arrays are one rank's."""
+    given = free_axes("token_axes", token_axes)
+    hidden = free_axes("hidden_axes", hidden_axes)
+    if experts[0] not in get_abstract_mesh().manual_axes:
+        return Split.of(experts, typed if token_axes is None else given, hidden)
+    if given or hidden:
+        raise ValueError(
+            "token_axes and hidden_axes describe global arrays; leave them out inside a "
+            "shard_map over axis_name, and split the arrays with its in_specs"
+        )
+    return None
+
+
+def most_split(arrays: Sequence[Array], num_leading: int = 1) -> Array:
     """The array whose tokens the others should follow."""
-    return max(arrays, key=lambda x: (count_devices(names := typed_axes(x)[0]), len(names)))
+
+    def fineness(x: Array) -> tuple[int, int]:
+        names = sum(typed_axes(x)[:num_leading], ())
+        return count_devices(names), len(names)
+
+    return max(arrays, key=fineness)
 
 
-def _free_axes(keyword: str, value: Any) -> Axes:
+def free_axes(keyword: str, value: Any) -> Axes:
     mesh, names = get_abstract_mesh(), () if value is None else as_axes(keyword, value)
     for name in names:
         if name not in mesh.axis_names:

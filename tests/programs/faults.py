@@ -62,10 +62,25 @@ def other_shapes(backend, **shape):
     say("check", jax_ep.check)
 
 
-def rank_2_stops(backend, stop):
+def jit_moe(backend):
+    """The same result in two rounds, and through `jit`, which launches in another way."""
+    ranks = Ranks.all(backend)
+
+    def layer(ids, x):
+        where = {"num_experts": ranks.size, "axis_name": "ep", "backend": backend}
+        return jax_ep.moe(x, ids, None, lambda _, rows, __: rows, (), **where, capacity_factor=2)
+
+    ids = np.zeros((ranks.size, 4, ranks.size), np.int32)
+    arguments = ranks.place(ids), ranks.place(np.ones((ranks.size, 4, 256), np.float32))
+    jitted = jax.jit(ranks.shard(layer))
+    jitted.lower(*arguments).compile()
+    return lambda: jax.block_until_ready(jitted(*arguments))
+
+
+def rank_2_stops(backend, stop, make_layer=compile_layer):
     jax_ep.initialize()
     jax_ep.initialize(jax_ep.Config(timeout_s=TIMEOUT_S))
-    layer = compile_layer(backend)
+    layer = make_layer(backend)
     rendezvous.all_gather("a barrier, since compiling takes a while", None, timeout_s=60)
     for _ in range(5):
         assert_close(layer(), np.full((4, 4, 256), 4))
@@ -77,6 +92,26 @@ def rank_2_stops(backend, stop):
     say("check", jax_ep.check)
     say("next", layer)
     say("shutdown", jax_ep.shutdown)
+
+
+def swapped_layers(backend):
+    """Two independent layers of one shape, which process 1 runs in the other order."""
+    jax_ep.initialize()
+    ranks = Ranks.all(backend)
+    layer = jax.jit(lambda ids, x: jax_ep.dispatch(x, ranks.plan(ids, ranks.size)))
+
+    def both(ids, x, order):
+        steps = [lambda y, i=i: y + layer(ids + i, x) for i in range(2)]
+        zeros = 0 * x.repeat(ranks.size, axis=0)
+        return jax.lax.scan(lambda y, i: (jax.lax.switch(i, steps, y), None), zeros, order)[0]
+
+    arrays = (
+        np.zeros((2, 4, 1), np.int32),
+        np.ones((2, 4, 8), np.float32),
+        np.int32([[0, 1], [1, 0]]),
+    )
+    say("layer", lambda: show_poison(jax.block_until_ready(ranks.run(both, *arrays))))
+    say("check", jax_ep.check)
 
 
 def rank_2_is_slow(backend):
@@ -130,6 +165,8 @@ SCENARIOS = {
     "other_tokens": lambda backend: other_shapes(backend, num_tokens=5),
     "other_hidden": lambda backend: other_shapes(backend, hidden=128),
     "never_calls": lambda backend: rank_2_stops(backend, lambda: None),
+    "never_calls_moe": lambda backend: rank_2_stops(backend, lambda: None, jit_moe),
+    "swapped_layers": swapped_layers,
     "killed": lambda backend: rank_2_stops(backend, lambda: os.kill(os.getpid(), signal.SIGKILL)),
     "slow": rank_2_is_slow,
     "too_large_a_domain": too_large_a_domain,

@@ -9,9 +9,7 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 import jax_ep
-from jax_ep.ops.plan import window
 from tests.harness import Ranks, assert_close, draw_ids, draw_integers, place
-from tests.reference import Reference
 
 TOKENS, TOP_K, HIDDEN, LOCAL_EXPERTS = 5, 2, 4, 2
 
@@ -157,33 +155,6 @@ def test_transformations(backend, name):
     size = 2 if jax.device_count() % 2 == 0 else jax.device_count()
     with jax.check_tracer_leaks(name == "vmap_of_jvp"):  # Which is slow.
         Layers(Ranks.exactly(size, backend)).compare(TRANSFORMS[name])
-
-
-def test_each_round_has_the_next_rows_of_the_whole_plan(backend):
-    ranks, capacity, alignment = Ranks.all(backend), 6, 3
-    ids = draw_ids(np.random.default_rng(0), ranks, TOKENS, TOP_K, 3)
-    x = np.arange(1, ranks.size * TOKENS + 1, dtype=np.int32).reshape(ranks.size, TOKENS)
-    whole = Reference(ids, 3 * ranks.size, alignment=alignment)
-    num_rounds = whole.capacity // capacity + 1
-
-    def rounds(ids, x):
-        def serve(index):
-            part = window(plan, index, capacity)
-            return jax_ep.dispatch(x, part), part.group_sizes, part.expert_counts
-
-        plan = ranks.plan(ids, 3 * ranks.size, alignment=alignment)
-        return lax.map(serve, jnp.arange(num_rounds))
-
-    def cut(per_row):
-        padded = np.pad(per_row, [(0, 0), (0, num_rounds * capacity - whole.capacity)])
-        return padded.reshape(ranks.size, num_rounds, capacity)
-
-    ends = np.cumsum(whole.group_sizes, axis=1)
-    experts = (np.arange(num_rounds * capacity)[:, None] >= ends[:, None]).sum(axis=2)
-    is_in_group = experts.reshape(ranks.size, num_rounds, capacity, 1) == np.arange(3)
-    is_real = is_in_group & cut(whole.is_real_row)[..., None]
-    wanted = cut(whole.dispatch(x)), is_in_group.sum(axis=2), is_real.sum(axis=2)
-    assert_close(jit(ranks.shard(rounds))(ranks.place(ids), ranks.place(x)), wanted)
 
 
 @pytest.mark.parametrize("check_vma", [True, False])

@@ -1,0 +1,122 @@
+"""Cuts a layer's tokens into rounds whose rows fit the capacity.
+
+A round serves the same span of tokens from every rank, and each of those tokens whole. So a token's
+sum is never split, and a round moves no token that it does not serve. The ranks tell each other how
+many rows each position brings them, and from that all work out the same spans.
+"""
+
+import dataclasses
+
+import jax.numpy as jnp
+from jax import Array, lax, vmap
+
+from jax_ep.backends.interface import UNROUTED, Layout
+from jax_ep.ops.all_gather import all_gather
+from jax_ep.ops.plan import Plan, name_for_checkpoints
+
+
+def least_capacity(layout: Layout, top_k: int) -> int:
+    """Room for a token from each rank, and for enough rows that padding is not all of a round."""
+    least = layout.most_padding + max(layout.num_ranks * top_k, layout.most_padding // 2)
+    return least + -least % layout.alignment
+
+
+@dataclasses.dataclass(frozen=True)
+class Cuts:
+    """One rank's view of the rounds. The last two fields are equal on all ranks.
+
+    Attributes:
+        whole: The plan of all tokens, with room for the worst case.
+        first: The plan of the first round.
+        bounds: Round i serves the tokens from `bounds[i]` to `bounds[i + 1]`. There are as many as
+            the worst routing needs, and those that this one does not need are empty.
+        expert_counts: [R, E / R]. The rows of each rank's experts, in all rounds together.
+    """
+
+    whole: Plan
+    first: Plan
+    bounds: Array
+    expert_counts: Array
+
+    @property
+    def most_rounds(self) -> int:
+        return len(self.bounds) - 1
+
+    def count(self) -> Array:
+        return jnp.sum(self.bounds[:-1] < len(self.whole._owners), dtype=jnp.int32)
+
+    def plan(self, index: Array) -> Plan:
+        return narrow(self.whole, self.bounds[index], self.bounds[index + 1], self.first.capacity)
+
+
+def cut(whole: Plan, capacity: int) -> Cuts:
+    """`capacity` is a multiple of the alignment, and at least `least_capacity`."""
+    layout, (num_tokens, top_k) = whole._layout, whole._owners.shape
+    room = capacity - layout.most_padding
+    most_rounds = -(-num_tokens // (room // (layout.num_ranks * top_k)))
+
+    own_loads = jnp.sum(whole._entry_rows >= 0, axis=(0, 2), dtype=jnp.int32)
+    heard = name_for_checkpoints(
+        all_gather(jnp.concatenate([own_loads, whole.expert_counts]), layout)
+    )
+    loads, counts = heard[:, :num_tokens], heard[:, num_tokens:]
+    as_one = dataclasses.replace(whole, _layout=dataclasses.replace(layout, capacity=capacity))
+
+    def in_one_round() -> tuple[Plan, Array]:
+        ends = jnp.full_like(counts, num_tokens, shape=(most_rounds,))
+        return as_one, jnp.pad(ends, (1, 0))
+
+    def in_several_rounds() -> tuple[Plan, Array]:
+        bounds = _find_bounds(loads, room, most_rounds)
+        return narrow(whole, bounds[0], bounds[1], capacity), bounds
+
+    fits = jnp.sum(_padded(counts, layout), axis=1).max() <= capacity
+    return Cuts(whole, *lax.cond(fits, in_one_round, in_several_rounds), counts)
+
+
+def _find_bounds(loads: Array, room: int, most_rounds: int) -> Array:
+    """Makes each round as long as it can be. `loads` is [R, T]: each position's rows on each rank.
+
+    It has no loop, at which the host would wait for a GPU. Each step doubles the known bounds.
+    """
+    before = jnp.cumsum(jnp.pad(loads, ((0, 0), (1, 0))), axis=1, dtype=jnp.int32)
+
+    def last_that_fits(before: Array) -> Array:
+        # Subtracting, since adding `room` could overflow.
+        return jnp.searchsorted(before - room, before, side="right", method="scan_unrolled") - 1
+
+    leaps = vmap(last_that_fits)(before).min(axis=0).astype(jnp.int32)
+    bounds = jnp.zeros_like(leaps, shape=(1,))
+    while len(bounds) <= most_rounds:
+        bounds, leaps = jnp.concatenate([bounds, leaps[bounds]]), leaps[leaps]
+    return bounds[: most_rounds + 1]
+
+
+def narrow(whole: Plan, start: Array, end: Array, capacity: int) -> Plan:
+    """What `plan` would return if every rank's tokens outside `start:end` were routed nowhere."""
+    layout, rows = whole._layout, whole._entry_rows
+    positions = lax.iota(jnp.int32, len(whole._owners))[:, None]
+    is_served = (start <= positions) & (positions < end)
+    is_kept = is_served[None] & (rows >= 0)
+
+    # A kept row moves down past all the rows that are not kept, and up past the new padding.
+    steps = jnp.zeros_like(rows, shape=(layout.capacity + 1,))
+    steps = steps.at[jnp.where(is_kept, rows + 1, len(steps))].set(1, mode="drop")
+    before = jnp.cumsum(steps, dtype=jnp.int32)
+    ends = jnp.cumsum(whole.group_sizes, dtype=jnp.int32)
+    counts = before[ends] - before[ends - whole.group_sizes]
+    sizes = _padded(counts, layout)
+    if layout.alignment > 1:
+        before = jnp.cumsum(steps.at[ends].add(sizes - counts), dtype=jnp.int32)
+    return dataclasses.replace(
+        whole,
+        _owners=jnp.where(is_served, whole._owners, UNROUTED),
+        _entry_rows=jnp.where(is_kept, before[rows], UNROUTED),
+        group_sizes=sizes,
+        expert_counts=counts,
+        _layout=dataclasses.replace(layout, capacity=capacity),
+    )
+
+
+def _padded(counts: Array, layout: Layout) -> Array:
+    return counts + -counts % layout.alignment
