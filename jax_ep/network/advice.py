@@ -25,6 +25,16 @@ def on_ports_down(nics: Sequence[Nic]) -> Iterator[Finding]:
                 f"{nic.name} has a link, but is down until a subnet manager sets it up.",
                 "Check that one runs on its fabric.",
             )
+        elif nic.state == "NO_ADDRESS":
+            yield Finding(
+                f"{nic.name} has no GID, so it can reach nothing and no GPU uses it.",
+                "Give its network interface an IP address, unless it belongs to another pod.",
+            )
+        elif nic.state == "NO_DEVICE":
+            yield Finding(
+                f"{nic.name} has no file in /dev/infiniband, so no GPU uses it.",
+                "Load ib_uverbs and give the container that file, unless it is another pod's.",
+            )
         elif nic.state == "ACTIVE" and nic.bond and not nic.is_active:
             yield from _on_slaves(nic.bond)
         elif nic.state not in ("ACTIVE", "BACKUP", ""):
@@ -36,16 +46,16 @@ def on_ports_down(nics: Sequence[Nic]) -> Iterator[Finding]:
 
 def on_sharing(nics: Sequence[Nic], picks: Sequence[Nic]) -> Iterator[Finding]:
     """`picks` has each GPU's NIC. The slowest GPU sets the pace of an exchange."""
-    load = collections.Counter(picks)
-    if max(load.values(), default=0) < 2:
+    load = collections.Counter(nic.wire for nic in picks)
+    if (most := max(load.values(), default=0)) < 2:
         return
-    ((busiest, most),) = load.most_common(1)
+    busiest = next(nic for nic in picks if load[nic.wire] == most)
     others = [nic for nic in nics if nic.is_active and nic.link_layer == busiest.link_layer]
     # Only where a GPU would gain by moving.
-    if better := [nic for nic in others if nic.gbits / (load[nic] + 1) > busiest.gbits / most]:
+    if better := [x for x in others if x.gbits / (load[x.wire] + 1) > busiest.gbits / most]:
         yield Finding(
             f"{most} GPUs share {busiest.name}, though {better[0].name}, with "
-            f"{better[0].gbits:g} Gb/s, has {load[better[0]] or 'none'}.",
+            f"{better[0].gbits:g} Gb/s, has {load[better[0].wire] or 'none'}.",
             "If that is on the same network and near enough, name each process's own in `nic`.",
         )
 

@@ -22,7 +22,7 @@ def compute_network(nics: Sequence[Nic], gpus: Sequence[Place]) -> list[Nic]:
     def merit(alike: list[Nic]) -> tuple[float, bool]:
         num_near = sum(_nearest(gpu, alike) <= Distance.HOST_BRIDGE for gpu in gpus)
         weight = _WEIGHT_IF_NEAR if 2 * num_near >= len(gpus) else 1
-        return weight * sum(nic.gbits for nic in alike), not alike[0].is_roce
+        return weight * sum({nic.wire: nic.gbits for nic in alike}.values()), not alike[0].is_roce
 
     return max(kinds.values(), key=merit, default=[])
 
@@ -33,13 +33,13 @@ def select(nics: Sequence[Nic], names: str, setting: str) -> list[Nic]:
     A name is a device, `device:port` or a network interface, in any case.
 
     Raises:
-        ValueError: A name is not on this host. The message blames `setting`.
+        ValueError: A name to use is not on this host. The message blames `setting`.
     """
     excludes = names.startswith("^")
     named = set()
     for name in names.removeprefix("^").split(","):
         found = {nic for nic in nics if name.lower() in map(str.lower, nic.aliases)}
-        if not found:
+        if not found and not excludes:
             known = ", ".join(nic.name for nic in nics)
             raise ValueError(f"{setting} names {name!r}, but this host's RDMA ports are {known}")
         named |= found
@@ -52,20 +52,34 @@ def assign(gpus: Sequence[Place], nics: Sequence[Nic]) -> list[Nic | None]:
     if not nics:
         return picks
     load: collections.Counter[str] = collections.Counter()
+    wire_load: collections.Counter[str] = collections.Counter()
 
     def cost(gpu: Place, nic: Nic) -> tuple[float, ...]:
-        share = nic.gbits / (load[nic.name] + 1)
+        share = nic.gbits / (wire_load[nic.wire] + 1)
         return gpu.distance(nic.place), -share, load[nic.name], -gpu.num_shared_nodes(nic.place)
 
     # Those with a NIC close by go first, so that the others can even out what is left.
     for index in sorted(range(len(gpus)), key=lambda index: _nearest(gpus[index], nics)):
         picks[index] = nic = min(nics, key=lambda nic: cost(gpus[index], nic))
         load[nic.name] += 1
+        wire_load[nic.wire] += 1
     return picks
 
 
+def left_idle(gpus: Sequence[Place], nics: Sequence[Nic], picks: Sequence[Nic | None]) -> list[Nic]:
+    """The ports that no GPU got, though they are as near to one as the port that it did get."""
+    used = {pick.wire for pick in picks if pick}
+    idle = {
+        nic.wire: nic
+        for nic in nics
+        for gpu, pick in zip(gpus, picks, strict=True)
+        if pick and nic.wire not in used and gpu.distance(nic.place) <= gpu.distance(pick.place)
+    }
+    return list(idle.values())
+
+
 def shares(uses: Sequence[tuple[Hashable, float]]) -> list[float]:
-    """Each GPU's GB/s, from the NIC that it uses and that NIC's Gb/s."""
+    """Each GPU's GB/s, from the physical port that it uses and that port's Gb/s."""
     load = collections.Counter(nic for nic, _ in uses)
     return [gbits / load[nic] / 8 for nic, gbits in uses]
 
@@ -76,9 +90,10 @@ def assured_gbs(gpus: Sequence[Place], nics: Sequence[Nic], asked: Sequence[Nic]
         kinds = {nic.kind for nic in asked if nic.is_active}
         nics = [nic for nic in nics if nic.kind in kinds]
     pool = compute_network(nics, gpus)
-    load = collections.Counter(assign(gpus, pool))
-    counted = [nic for nic in pool if (nic in load if asked is None else nic in asked)]
-    return min((nic.gbits / max(load[nic], 1) / 8 for nic in counted), default=0.0)
+    picks = [nic for nic in assign(gpus, pool) if nic]
+    load = collections.Counter(nic.wire for nic in picks)
+    counted = picks if asked is None else [nic for nic in pool if nic in asked]
+    return min((nic.gbits / max(load[nic.wire], 1) / 8 for nic in counted), default=0.0)
 
 
 def _nearest(gpu: Place, nics: Sequence[Nic]) -> Distance:

@@ -38,6 +38,12 @@ def read_gids(port: pathlib.Path) -> tuple[Gid, ...]:
     return tuple(gids)
 
 
+def is_blank(port: pathlib.Path) -> bool:
+    """Whether the table can be read and is all zeros, as a pod sees the ports of other pods."""
+    entries = [sysfs.read(path) for path in sysfs.numbered_children(port / "gids").values()]
+    return any(entries) and not read_gids(port)
+
+
 def best_gid(gids: Iterable[Gid]) -> Gid | None:
     """The first RoCE v2 GID that can be routed, IPv4 before IPv6, or else a link-local one."""
 

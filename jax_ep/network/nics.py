@@ -3,11 +3,12 @@
 import collections
 import dataclasses
 import pathlib
+import re
 import statistics
 
 from jax_ep.network import pci, sysfs
 from jax_ep.network.bonds import Bond, find_bond
-from jax_ep.network.gids import Gid, read_gids
+from jax_ep.network.gids import Gid, is_blank, read_gids
 from jax_ep.network.sysfs import Sysfs
 
 
@@ -16,8 +17,13 @@ class Nic:
     """One port of an RDMA device. Text that could not be read is "".
 
     Attributes:
+        state: The port's, or one of ours: BACKUP for an idle slave of a bond, NO_ADDRESS for RoCE
+            without a GID, and NO_DEVICE if this container lacks its file in /dev/infiniband.
         port_gbits: The port's own rate, or 0 if that is not known.
         interfaces: The names by which `ip link` knows it.
+        card: The PCI function that owns the physical port. Virtual functions share their parent's.
+        traffic_class: What the host's driver forces on RoCE traffic, if anything.
+        subnet: On InfiniBand, differs between ports that cannot be on one subnet.
     """
 
     device: str
@@ -30,11 +36,19 @@ class Nic:
     interfaces: tuple[str, ...] = ()
     bond: Bond | None = None
     gids: tuple[Gid, ...] = ()
+    card: str = ""
+    traffic_class: int | None = None
+    subnet: str = ""
 
     @property
     def name(self) -> str:
         """As NVSHMEM_HCA_LIST takes it."""
         return f"{self.device}:{self.port}"
+
+    @property
+    def wire(self) -> str:
+        """Equal for NICs that share one physical port, and so its rate."""
+        return f"{self.card or self.device}:{self.port}"
 
     @property
     def aliases(self) -> list[str]:
@@ -49,6 +63,10 @@ class Nic:
     @property
     def is_roce(self) -> bool:
         return self.link_layer == "Ethernet"
+
+    @property
+    def is_efa(self) -> bool:
+        return self.driver == "efa"
 
     @property
     def gbits(self) -> float:
@@ -106,7 +124,7 @@ def _read_nic(tree: Sysfs, device: pathlib.Path, number: int, has_other_ports: b
     nic = Nic(
         device=device.name,
         port=number,
-        state=_read_state(port),
+        state=_read_state(tree, device, port),
         link_layer=link_layer,
         driver=sysfs.link_name(device / "device/driver"),
         port_gbits=next(filter(None, speeds), 0),
@@ -114,18 +132,44 @@ def _read_nic(tree: Sysfs, device: pathlib.Path, number: int, has_other_ports: b
         interfaces=tuple(dict.fromkeys(interface.name for interface in interfaces)),
         bond=bond,
         gids=gids,
+        card=sysfs.link_name(device / "device/physfn") or sysfs.link_name(device / "device"),
+        traffic_class=_read_traffic_class(device / "tc" / str(number) / "traffic_class"),
+        subnet=_read_subnet(port) if link_layer == "InfiniBand" else "",
     )
     tree.notes.extend(_notes_on(nic))
     return nic
 
 
-def _read_state(port: pathlib.Path) -> str:
-    if state := sysfs.read(port / "state"):
-        return state.rpartition(" ")[2]
-    return "ACTIVE" if sysfs.read(port / "phys_state").endswith("LinkUp") else ""
+def _read_state(tree: Sysfs, device: pathlib.Path, port: pathlib.Path) -> str:
+    state = sysfs.read(port / "state").rpartition(" ")[2]
+    if not state and sysfs.read(port / "phys_state").endswith("LinkUp"):
+        state = "ACTIVE"
+    if state != "ACTIVE":
+        return state
+    # A container's sysfs shows all of the host's NICs, whichever it was given.
+    files = sysfs.children(device / "device/infiniband_verbs") if tree.is_live else []
+    given = {path.name for path in sysfs.children(sysfs.SYSTEM_ROOT / "dev/infiniband")}
+    if files and given.isdisjoint(file.name for file in files):
+        return "NO_DEVICE"
+    is_roce = sysfs.read(port / "link_layer") == "Ethernet"
+    return "NO_ADDRESS" if is_roce and is_blank(port) else state
+
+
+def _read_traffic_class(path: pathlib.Path) -> int | None:
+    """Only NVIDIA's own driver has this file, which may also hold rules for single addresses."""
+    match = re.search(r"Global tclass=(\d{1,3})\b", sysfs.read(path), re.ASCII)
+    return int(match[1]) if match and int(match[1]) < 256 else None
+
+
+def _read_subnet(port: pathlib.Path) -> str:
+    """Separate subnets often keep the default prefix, but seldom their managers' address too."""
+    prefix, manager = sysfs.read(port / "gids/0")[:19], sysfs.read(port / "sm_lid")
+    return f"prefix {prefix}, manager {manager}" if prefix and manager else ""
 
 
 def _notes_on(nic: Nic) -> list[str]:
+    if nic.state == "NO_ADDRESS":
+        return [f"{nic.name} has no GID and can reach nothing, so it is not counted."]
     if not nic.is_active:
         return [] if nic.state else [f"{nic.name}'s state could not be read, so it is not counted."]
     gaps = {

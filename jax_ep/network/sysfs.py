@@ -6,6 +6,7 @@ import pathlib
 import re
 
 DEFAULT_ROOT = "/sys"
+SYSTEM_ROOT = pathlib.Path("/")  # Where the /dev, /etc and /proc of the live tree are.
 
 
 @dataclasses.dataclass

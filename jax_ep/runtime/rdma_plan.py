@@ -29,6 +29,7 @@ class Link:
     gbits: float = 0
     num_lag_ports: int = 0
     allows_ibgda: bool = False
+    wire: str = ""
 
     @classmethod
     def of(cls, host: str, nic: Nic | None) -> "Link":
@@ -36,7 +37,7 @@ class Link:
             return cls(host)
         # A VF's or a bond's driver may be hidden, so only a known other one rules IBGDA out.
         is_mlx5 = nic.driver == "" or nic.driver.startswith("mlx5")
-        return cls(host, nic.name, nic.link_layer, nic.gbits, nic.num_lag_ports, is_mlx5)
+        return cls(host, nic.name, nic.link_layer, nic.gbits, nic.num_lag_ports, is_mlx5, nic.wire)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,7 +110,7 @@ def check_fits(config: Config, nic: Nic | None) -> None:
 
 def make_plan(config: Config, nic: Nic | None, links: Sequence[Link], process: int) -> RdmaPlan:
     """`links` has every process's, so that all reach the same `qps_per_peer` and `ibgda`."""
-    shares = assignment.shares([((link.host, link.nic), link.gbits) for link in links])
+    shares = assignment.shares([((link.host, link.wire), link.gbits) for link in links])
     wanted = map(sizing.default_qps_per_peer, shares, (link.num_lag_ports for link in links))
     ibgda = config.ibgda
     if ibgda is None:

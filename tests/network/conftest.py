@@ -4,6 +4,7 @@ import os
 import pytest
 
 from jax_ep.__main__ import main
+from jax_ep.network import sysfs
 from jax_ep.runtime import build, nvshmem
 from jax_ep.runtime.native import KernelsUnavailable
 from tests.network import mlx5
@@ -11,10 +12,12 @@ from tests.network.hosts import Host
 
 
 @pytest.fixture(autouse=True)
-def no_settings(monkeypatch):
+def no_settings(monkeypatch, tmp_path):
+    """The made-up host's /dev, /etc and /proc lie in its sysfs tree."""
     for name in os.environ:
-        if name.startswith(("JAX_EP_", "NVSHMEM_", "HybridEP_")):
+        if name.startswith(("JAX_EP_", "NVSHMEM_", "HybridEP_", "NCCL_")):
             monkeypatch.delenv(name)
+    monkeypatch.setattr(sysfs, "SYSTEM_ROOT", tmp_path)
 
 
 @pytest.fixture

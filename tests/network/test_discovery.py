@@ -9,8 +9,8 @@ import pytest
 from hypothesis import strategies as st
 
 from jax_ep import get_rdma_gbs
-from jax_ep.network import assignment
-from jax_ep.network.nics import Nic
+from jax_ep.network import assignment, sysfs
+from jax_ep.network.nics import Nic, find_nics
 from jax_ep.network.pci import Place
 from tests.network import hosts
 
@@ -282,3 +282,50 @@ def test_each_gpu_gets_a_nearest_nic_and_no_nic_is_overdrawn(gpus, places):
     shares = assignment.shares([(nic.name, nic.gbits) for nic in picks])
     assert sum(shares) == pytest.approx(50 * len(load))
     assert min(shares) == assignment.assured_gbs(gpus, nics, None)
+
+
+def test_a_pod_uses_the_ports_that_have_addresses(host, doctor):
+    for index, seat in enumerate(hosts.eight_seats(host, has_pci=True)):
+        host.nic(f"mlx5_{2 * index}", 400, seat, roce=True)
+        host.nic(f"mlx5_{2 * index + 1}", 400, seat, roce=True)
+        host.gids(f"mlx5_{2 * index}", [])
+    assert devices(doctor()) == [f"mlx5_{2 * index + 1}" for index in range(8)]
+
+
+def test_a_roce_port_without_an_address_reaches_nothing(host, doctor, caplog):
+    host.nic("mlx5_0", roce=True)
+    host.gids("mlx5_0", [])
+    assert gbs(host, 1) == 0
+    assert "mlx5_0:1 has no GID and can reach nothing" in caplog.text
+    assert any("can reach nothing" in warning["problem"] for warning in doctor()["warnings"])
+    host.spoil("class/infiniband/mlx5_0/ports/1/gids/*")  # Unreadable is not the same as empty.
+    assert gbs(host, 1) == 50
+
+
+def test_a_container_uses_the_nics_whose_device_files_it_has(host, monkeypatch):
+    for index in 0, 1:
+        host.write(host.nic(f"mlx5_{index}") / f"infiniband_verbs/uverbs{index}/dev", "231:192")
+    host.write("dev/infiniband/uverbs1", "")
+    assert gbs(host, 2) == 50  # A copied tree says nothing about this machine's /dev.
+    monkeypatch.setattr(sysfs, "DEFAULT_ROOT", str(host.root.resolve()))
+    assert [nic.state for nic in find_nics(sysfs.live())] == ["NO_DEVICE", "ACTIVE"]
+
+
+@pytest.mark.parametrize(("num_cards", "expected"), [(1, 12.5), (2, 25)])
+def test_virtual_functions_share_their_cards_rate(host, doctor, num_cards, expected):
+    for _ in range(2):
+        host.gpu((0, 0, 0))
+    for card in range(num_cards):
+        parent = host.pci_device((0, 0, 0), "0x15b3", "0x020700")
+        for index in range(4):
+            host.link(host.nic(f"mlx5_{4 * card + index}", 200, (0, 0, 0)) / "physfn", parent)
+    report = doctor()
+    assert gbs(host, 2) == report["rdma_gbs_per_gpu"] == expected
+    assert len(set(devices(report))) == 2
+    assert not [warning for warning in report["warnings"] if "share" in warning["problem"]]
+
+
+@pytest.mark.parametrize("variable", ["NVSHMEM_HCA_LIST", "JAX_EP_NIC"])
+def test_excluding_a_nic_that_the_host_lacks_excludes_nothing(host, doctor, variable):
+    hosts.eight_nics(host)
+    assert devices(doctor(**{variable: "^mlx5_bond_0"})) == devices(doctor())
