@@ -105,6 +105,8 @@ target_link_libraries(handlers PUBLIC kernels)
 # A top-level module, so that it is found when a source checkout shadows the installed package.
 nanobind_add_module(_jax_ep_native NOMINSIZE NB_SUPPRESS_WARNINGS
   xla_ffi/module.cc
+  xla_ffi/runtime/ah_hook.cc
+  xla_ffi/runtime/driver.cc
   xla_ffi/runtime/jump_slot.cc
   xla_ffi/runtime/nvshmem.cc
   xla_ffi/runtime/qp_hook.cc)

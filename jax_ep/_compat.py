@@ -28,6 +28,11 @@ def coordination_client() -> Any:
     return distributed.global_state.client
 
 
+def coordinator_address() -> str:
+    """As `host:port`, or ""."""
+    return distributed.global_state.coordinator_address or ""
+
+
 def detect_cluster(method: str) -> tuple[str, int, int]:
     """The coordinator, process count and id that `jax.distributed.initialize` would use."""
     found: tuple = ClusterEnv.auto_detect_unset_distributed_params(None, None, None, [], method, 60)

@@ -6,6 +6,8 @@
 
 #include "xla_ffi/handlers/handlers.h"
 #include "xla_ffi/kernels/stream_launcher.h"
+#include "xla_ffi/runtime/ah_hook.h"
+#include "xla_ffi/runtime/driver.h"
 #include "xla_ffi/runtime/network_library.h"
 #include "xla_ffi/runtime/nvshmem.h"
 #include "xla_ffi/runtime/peers.h"
@@ -42,19 +44,51 @@ std::tuple<nb::bytes, std::string, int> describe_device(int ordinal) {
           current_device_info().num_sms};
 }
 
-void start_nvshmem(int ordinal, const nb::bytes& unique_id, int process, int num_processes) {
+size_t free_bytes(int ordinal) {
+  const nb::gil_scoped_release release;
+  use_device(ordinal);
+  size_t num_free, num_total;
+  check_cuda(cudaMemGetInfo(&num_free, &num_total), "asking how much GPU memory is free");
+  return num_free;
+}
+
+nb::bytes export_fabric_memory(int ordinal) {
+  std::string handle;
+  {
+    const nb::gil_scoped_release release;
+    use_device(ordinal);
+    handle = driver::export_fabric_memory(ordinal);
+  }
+  return nb::bytes(handle.data(), handle.size());
+}
+
+void import_fabric_memory(int ordinal, const nb::bytes& bytes) {
+  const std::string handle(bytes.c_str(), bytes.size());
+  const nb::gil_scoped_release release;
+  use_device(ordinal);
+  driver::import_fabric_memory(handle);
+}
+
+void release_fabric_memory(int ordinal) {
+  const nb::gil_scoped_release release;
+  use_device(ordinal);
+  driver::release_fabric_memory();
+}
+
+void start_nvshmem(int ordinal, const nb::bytes& unique_id, int pe, int num_pes) {
   const std::string id(unique_id.c_str(), unique_id.size());
   const nb::gil_scoped_release release;
   use_device(ordinal);
-  nvshmem::start(id, process, num_processes);
+  nvshmem::start(id, pe, num_pes);
 }
 
 // Returns the processes whose workspaces are mapped here.
-std::vector<int> connect(int ordinal, int process, int num_processes, int64_t num_workspace_bytes) {
+std::vector<int> connect(int ordinal, int process, const std::vector<int>& world, int num_processes,
+                         int64_t num_workspace_bytes) {
   const nb::gil_scoped_release release;
   use_device(ordinal);
   const std::vector<char*> workspaces =
-      nvshmem::allocate(process, num_processes, num_workspace_bytes);
+      nvshmem::allocate(process, world, num_processes, num_workspace_bytes);
   registry::open(open_endpoint(process, workspaces, num_workspace_bytes));
   return registry::endpoint().mapped();
 }
@@ -63,7 +97,9 @@ void attach_network(int ordinal) {
   const nb::gil_scoped_release release;
   static bool is_attached = false;  // NVSHMEM is never stopped, so this outlasts a workspace.
   use_device(ordinal);
-  if (!is_attached) nvshmem::attach(network_library::module());
+  if (is_attached) return;
+  nvshmem::attach(network_library::module());
+  network_library::prepare();
   is_attached = true;
 }
 
@@ -171,10 +207,16 @@ NB_MODULE(_jax_ep_native, module) {
   module.def("header_bytes", [](int num_processes) { return staging_offset(num_processes); });
 
   module.def("describe_device", describe_device);
+  module.def("free_bytes", free_bytes);
+  module.def("supports_dma_buf", driver::supports_dma_buf);
+  module.def("export_fabric_memory", export_fabric_memory);
+  module.def("import_fabric_memory", import_fabric_memory);
+  module.def("release_fabric_memory", release_fabric_memory);
   module.def("load_nvshmem", nvshmem::load);
   module.def("built_nvshmem_version", nvshmem::built_version);
   module.def("load_network_library", network_library::load);
   module.def("nvshmem_path", nvshmem::path);
+  module.def("install_ah_hook", ah_hook::install);
   module.def("install_qp_hook", install_qp_hook);
   module.def("count_hooked_qps", count_hooked_qps);
   module.def("unique_id", [] {

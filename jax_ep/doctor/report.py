@@ -2,7 +2,7 @@
 
 import dataclasses
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from jax_ep.doctor import software
@@ -10,7 +10,8 @@ from jax_ep.network import advice, gpus, sizing
 from jax_ep.network.advice import Finding
 from jax_ep.network.nics import Nic, find_nics
 from jax_ep.network.sysfs import Sysfs
-from jax_ep.runtime import nvshmem, rdma, rdma_plan
+from jax_ep.network.system import System
+from jax_ep.runtime import addressing, environment, nic_choice, nvshmem, rdma, rdma_plan, transport
 from jax_ep.runtime.config import Config, findings_in_environment
 from jax_ep.runtime.errors import SetupWarning
 from jax_ep.runtime.rdma_plan import Link, RdmaPlan
@@ -23,12 +24,14 @@ def gather(tree: Sysfs, num_local_gpus: int | None) -> dict[str, Any]:
     nics = find_nics(tree)
     found, driver = gpus.find_gpus(tree)
     ranks = gpus.local_ranks(tree, found, num_local_gpus)
-    picks = rdma_plan.pick_nics(config, nics, [gpu.place for gpu in ranks])
-    links = [Link.of("this host", nic) for nic in picks]
+    choice = nic_choice.choose(config, nics, [gpu.place for gpu in ranks])
+    picks, links = choice.picks, [Link.of("this host", nic) for nic in choice.picks]
     plans = []
     for rank, nic in enumerate(picks):
-        rdma_plan.check_fits(config, nic)
-        plans.append(rdma_plan.make_plan(config, nic, links, rank))
+        addressing.check_fits(config, nic)
+        plans.append(rdma_plan.make_plan(config, nic, links, rank, choice.notes))
+    tree.notes += [note for plan in plans for note in plan.notes]
+    host = transport.inspect_system(tree, plans[0], ordinal=0)
 
     installed = software.inspect(driver)
     if installed.library is None:
@@ -37,11 +40,18 @@ def gather(tree: Sysfs, num_local_gpus: int | None) -> dict[str, Any]:
         )
     version = installed.library.version if installed.library else nvshmem.OLDEST_VERSION
     misfits = list(software.misfits(installed, found, uses_ibgda=plans[0].ibgda))
+    uses_fabric = config.nvlink_domain != "host" and any(gpu.fabric for gpu in ranks)
+    uses_fabric &= not environment.is_on("NVSHMEM_DISABLE_MNNVL")
+    variables = nvshmem.variables(version, plans[0], uses_fabric=uses_fabric)
     findings = [
         *misfits,
         *findings_in_environment(config),
         *advice.on_ports_down(nics),
         *advice.on_sharing(nics, [nic for nic in picks if nic]),
+        *transport.obstacles(plans[0], links, host, version),
+        *transport.on_rails(links, 0),
+        *transport.slowdowns(plans[0], host, version),
+        *(_on_imex(host) if uses_fabric else ()),
         *(finding for plan in plans for finding in plan.findings),
         *_try_hook(tree, plans[0], installed.library),
     ]
@@ -57,11 +67,20 @@ def gather(tree: Sysfs, num_local_gpus: int | None) -> dict[str, Any]:
         "rdma_gbs_per_gpu": gbs,
         "sms_to_keep_up": sizing.sms_to_keep_up(gbs) if gbs else None,
         "nvlink_domains": gpus.nvlink_domains(ranks),
+        "system": dataclasses.asdict(host),
         "qp_plan": _describe_qps(plans[0]),
-        "nvshmem_env": dict(sorted(nvshmem.variables(version, plans[0]).items())),
+        "nvshmem_env": dict(sorted(variables.items())),
         "warnings": list(map(dataclasses.asdict, dict.fromkeys(findings))),
         "notes": list(dict.fromkeys(tree.notes)),
     }
+
+
+def _on_imex(host: System) -> Iterator[Finding]:
+    if host.imex_channel is False:
+        yield Finding(
+            "The GPUs are on an NVLink fabric, but without an IMEX channel it cannot join hosts.",
+            "Run nvidia-imex, and give this process a channel in /dev/nvidia-caps-imex-channels.",
+        )
 
 
 def _try_hook(tree: Sysfs, plan: RdmaPlan, library: nvshmem.Library | None) -> list[Finding]:
@@ -99,10 +118,11 @@ def _describe_nic(nic: Nic, picks: Sequence[Nic | None]) -> dict[str, Any]:
 def _describe_qps(plan: RdmaPlan) -> dict[str, Any]:
     return {
         "ibgda": plan.ibgda,
+        "proxy_transport": plan.proxy,
         "qps_per_peer": plan.qps_per_peer,
         "qp_depth": plan.config.qp_depth,
-        "traffic_class": plan.config.traffic_class or 0,
-        "service_level": plan.config.service_level or 0,
+        "traffic_class": plan.traffic_class or 0,
+        "service_level": plan.service_level or 0,
         "gid_index": plan.gid_index,
         "udp_source_ports": plan.udp_source_ports[: plan.qps_per_peer],
         "lag_affinity_ports": plan.num_lag_ports,

@@ -23,6 +23,9 @@ def show_report(data: dict[str, Any]) -> str:
             f"About {count} SMs keep up with that." for count in [data["sms_to_keep_up"]] if count
         ],
         "NVLink domains": _domains(data),
+        "What RDMA and NVLink between hosts need": _table(
+            [(name, _fact(name, value)) for name, value in data["system"].items()]
+        ),
         "QPs of local rank 0, in a job of several hosts": _table(
             [(name, _setting(name, value)) for name, value in data["qp_plan"].items()]
         ),
@@ -82,6 +85,12 @@ def _domains(report: dict[str, Any]) -> list[str]:
         fabric = report["gpus"][domain[0]]["nvlink_fabric"]
         lines.append(f"ranks {_listed(domain)}" + (f", on fabric {fabric}" if fabric else ""))
     return lines
+
+
+def _fact(name: str, value: int | None) -> object:
+    if value is None:
+        return "no known limit" if name == "memlock_bytes" else "not checked"
+    return ("yes" if value else "no") if isinstance(value, bool) else value
 
 
 def _setting(name: str, value: Any) -> object:

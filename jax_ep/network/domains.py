@@ -65,7 +65,7 @@ def detect(reaches: Sequence[Reach], *, by_host: bool = False) -> tuple[Domains,
     )
     if not by_host and (pair := next(unvouched, None)):
         findings.append(_on_missing_fabric(pair))
-    for fabric in _sort(range(len(reaches)), fabric_of):
+    for fabric in group_by(range(len(reaches)), fabric_of):
         if not fabric_of(fabric[0]) or len({reaches[process].host for process in fabric}) == 1:
             unsettled += fabric
         elif gap := find_gap(fabric, lambda process: reaches[process].heard):
@@ -74,7 +74,7 @@ def detect(reaches: Sequence[Reach], *, by_host: bool = False) -> tuple[Domains,
         else:
             domains.append(fabric)
 
-    for host in _sort(sorted(unsettled), lambda process: reaches[process].host):
+    for host in group_by(sorted(unsettled), lambda process: reaches[process].host):
         cliques: list[list[int]] = []
         for process in host:
             fitting = (x for x in cliques if all(are_linked(process, other) for other in x))
@@ -119,7 +119,7 @@ def label_processes(domains: Domains) -> list[int]:
     return [labels[process] for process in range(len(labels))]
 
 
-def _sort(processes: Iterable[int], key: Callable[[int], Hashable]) -> list[list[int]]:
+def group_by(processes: Iterable[int], key: Callable[[int], Hashable]) -> list[list[int]]:
     groups = collections.defaultdict(list)
     for process in processes:
         groups[key(process)].append(process)

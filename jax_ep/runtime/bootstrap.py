@@ -9,19 +9,9 @@ from typing import Any
 
 import jax
 
-from jax_ep.network import pci, sysfs
+from jax_ep.network import sysfs
 from jax_ep.network.domains import Reach
-from jax_ep.network.nics import find_nics
-from jax_ep.runtime import (
-    build,
-    environment,
-    native,
-    nvshmem,
-    rdma,
-    rdma_plan,
-    rendezvous,
-    topology,
-)
+from jax_ep.runtime import build, environment, native, nvshmem, rdma, rendezvous, startup, topology
 from jax_ep.runtime.config import Config
 from jax_ep.runtime.errors import CommunicationError
 from jax_ep.runtime.native import KernelsUnavailable
@@ -29,7 +19,9 @@ from jax_ep.runtime.steps import on_all_processes, within
 from jax_ep.runtime.topology import Topology
 
 generations = itertools.count(1)
-_is_started = False
+# NVSHMEM starts once and never gives memory back, so these outlive `shutdown`.
+_startup: startup.Startup | None = None
+_heap_bytes = 0
 # NVSHMEM allocates and frees collectively, so once a peer is lost it can do neither.
 _is_stranded = False
 
@@ -42,6 +34,7 @@ class Connection:
         max_sms: The SMs that a rank may fill while leaving room for others on the same GPU.
         network_sms: The default for a group that spans hosts by RDMA, or None without a NIC.
         generation: Differs between the connections of a process.
+        start_obstacle: Why NVSHMEM has not connected all processes with each other, or "".
     """
 
     max_sms: int
@@ -49,11 +42,12 @@ class Connection:
     topology: Topology
     network_sms: int | None = None
     generation: int = 1
+    start_obstacle: str = ""
 
 
 def connect(config: Config) -> Connection:
     """Collective. Raises KernelsUnavailable on all processes if any cannot take part."""
-    global _is_stranded
+    global _startup, _heap_bytes, _is_stranded
     peers = rendezvous.all_gather(
         "jax_ep.initialize() (finding GPUs)", _describe(), config.timeout_s
     )
@@ -74,81 +68,76 @@ def connect(config: Config) -> Connection:
             f"workspace_bytes={config.workspace_bytes} is too small: the flags of {len(peers)} "
             f"processes alone need {header_bytes} bytes"
         )
-    if not _is_started:
-        _configure_nvshmem(config, peers)
-        _is_stranded = True
-        _start_nvshmem(config)
+    sharers = collections.Counter(peer["gpu"] for peer in peers)
+    num_sharers = sharers[peers[jax.process_index()]["gpu"]]
+    if _startup is None:
+        _check_room(config, num_sharers)  # Starting takes memory too, and can end the process.
+        _startup = _start_nvshmem(config, peers)
+    _check_room(config, num_sharers)
     _is_stranded = True
-    ordinal, process = native.ordinal(), jax.process_index()
+    ordinal, process, world = native.ordinal(), jax.process_index(), _startup.own_world
     # This exchange is also the barrier after which every workspace's flags are zero.
     mapped = on_all_processes(
         "allocating the workspace",
-        lambda: extension.connect(ordinal, process, len(peers), config.workspace_bytes),
+        lambda: extension.connect(ordinal, process, world, len(peers), config.workspace_bytes),
         config,
     )
-    reaches = topology.probe(config, peers, mapped)
+    _heap_bytes = max(_heap_bytes, config.workspace_bytes)
+    reaches = topology.probe(config, _startup.locations, mapped)
     try:
-        arranged = topology.arrange(config, reaches)
+        arranged = topology.arrange(config, reaches, _startup.obstacle)
     except ValueError:  # On all processes, which may then try other settings.
         disconnect(config, all_are_well=True)
         raise
     _is_stranded = False
 
-    sharers = collections.Counter(peer["gpu"] for peer in peers)
     return Connection(
         max_sms=max(1, min(peer["num_sms"] // sharers[peer["gpu"]] for peer in peers)),
         reaches=reaches,
         topology=arranged,
         network_sms=rdma.network_sms(),
         generation=next(generations),
+        start_obstacle=_startup.obstacle,
     )
 
 
-def _configure_nvshmem(config: Config, peers: list[dict[str, Any]]) -> None:
-    """NVSHMEM reads its variables once, when it makes its id or is given it."""
-    library, plan = nvshmem.load(), None
-    if len({(peer["host"], peer["namespace"]) for peer in peers}) > 1:
-        plan = _plan_rdma(config, peers)
-        rdma.prepare(plan, library)
-    environment.export(nvshmem.variables(library.version, plan))
+def check_unchanged(config: Config) -> None:
+    """Raises ValueError for a new value of a setting that NVSHMEM has already read."""
+    if _startup is not None:
+        _startup.check_unchanged(config)
 
 
-def _plan_rdma(config: Config, peers: list[dict[str, Any]]) -> rdma_plan.RdmaPlan:
-    process = jax.process_index()
-    host = peers[process]["host"]
-    tree = sysfs.live()
-    places = {
-        index: pci.locate_address(tree, peer["pci_address"])
-        for index, peer in enumerate(peers)
-        if peer["host"] == host
-    }
-    nic = None
-
-    def choose() -> dict[str, Any]:
-        nonlocal nic
-        picks = rdma_plan.pick_nics(config, find_nics(tree), list(places.values()))
-        nic = picks[list(places).index(process)]
-        rdma_plan.check_fits(config, nic)
-        return dataclasses.asdict(rdma_plan.Link.of(host, nic))
-
-    links = [rdma_plan.Link(**link) for link in on_all_processes("choosing a NIC", choose, config)]
-    rdma.log_notes(tree)
-    return rdma_plan.make_plan(config, nic, links, process)
+def _start_nvshmem(config: Config, peers: list[dict[str, Any]]) -> startup.Startup:
+    global _is_stranded
+    prepared = startup.prepare(config, peers)
+    _is_stranded = True
+    try:
+        startup.start(prepared)
+    except KernelsUnavailable:
+        rdma.forget()
+        raise
+    _is_stranded = False
+    return prepared
 
 
-def _start_nvshmem(config: Config) -> None:
-    global _is_started
-    extension, process, ordinal = native.extension(), jax.process_index(), native.ordinal()
-    num_processes = jax.process_count()
-    unique_id = on_all_processes(
-        "making NVSHMEM's id", lambda: extension.unique_id().hex() if process == 0 else "", config
-    )[0]
-    on_all_processes(
-        "starting NVSHMEM",
-        lambda: extension.start_nvshmem(ordinal, bytes.fromhex(unique_id), process, num_processes),
-        config,
+def _check_room(config: Config, num_sharers: int) -> None:
+    """Collective. NVSHMEM ends the process when its heap cannot grow."""
+    # Without VMM the heap never grows, and NVSHMEM reports a shortage itself.
+    grows = config.workspace_bytes > _heap_bytes and not environment.is_on(
+        "NVSHMEM_DISABLE_CUDA_VMM"
     )
-    _is_started = True
+    needed = num_sharers * (config.workspace_bytes + nvshmem.HEAP_STEP_BYTES)
+    ordinal = native.ordinal()
+
+    def check() -> None:
+        if grows and (free := native.extension().free_bytes(ordinal)) < needed:
+            raise RuntimeError(
+                f"its GPU has {free >> 20} MiB free outside XLA's pool, and the workspaces of "
+                f"{num_sharers} process(es) need {needed >> 20} MiB there. Lower workspace_bytes "
+                "or XLA_PYTHON_CLIENT_MEM_FRACTION"
+            )
+
+    on_all_processes("finding room for the workspace", check, config)
 
 
 def disconnect(config: Config, all_are_well: bool) -> None:
@@ -185,4 +174,5 @@ def _identify_host() -> dict[str, str]:
         namespace = os.readlink("/proc/self/ns/net")
     except OSError:
         namespace = ""
-    return {"host": sysfs.read_boot_id() or socket.gethostname(), "namespace": namespace}
+    name = socket.gethostname()
+    return {"host": sysfs.read_boot_id() or name, "hostname": name, "namespace": namespace}

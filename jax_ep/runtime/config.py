@@ -49,7 +49,8 @@ class Config:
 
     A field that is not given is read from `JAX_EP_<FIELD>` when the Config is made. Failing that,
     or for `"auto"`, it is read from NVSHMEM's variable for it, or else takes its default. Fields
-    accept the same text as the variables. Those from `qps_per_peer` on apply between hosts.
+    accept the same text as the variables. Those from `qps_per_peer` on apply between hosts, where
+    `nic`, `traffic_class`, `service_level` and `gid_index` follow NCCL's settings by default.
 
     Attributes:
         workspace_bytes: GPU memory that each process sets aside for its peers, outside XLA's pool.
@@ -65,6 +66,7 @@ class Config:
         qps_per_peer: RDMA queue pairs to each other process. By default, chosen from the bandwidth.
         ibgda: Whether the GPU drives the NIC itself. By default, if every process's NIC allows it.
         nic: The NICs to choose from, such as `"mlx5_0,mlx5_1"`, or to avoid, as in `"^mlx5_2"`.
+            With `"none"`, only groups within an NVLink domain use the kernels.
         qp_depth: Requests that a QP can hold.
         traffic_class: RoCE's type-of-service byte, which is 4 x DSCP plus two ECN bits.
         service_level: InfiniBand's service level, or RoCE's priority.
@@ -86,7 +88,7 @@ class Config:
     ibgda: bool | None = _rdma_setting(
         quantities.read_switch, is_shared=True, nvshmem="NVSHMEM_IB_ENABLE_IBGDA"
     )
-    nic: str | None = _rdma_setting(quantities.read_nic_names)
+    nic: str | None = _rdma_setting(quantities.read_nic_names_or_none)
     qp_depth: int = _rdma_setting(
         quantities.read_qp_depth, default=1024, nvshmem="NVSHMEM_QP_DEPTH"
     )
@@ -124,6 +126,11 @@ def as_nvshmem_variables(settings: Mapping[str, Any]) -> dict[str, str]:
         for name, field in _FIELDS.items()
         if field.metadata["nvshmem"] and (value := settings[name]) is not None
     }
+
+
+def read_setting(field_name: str, text: str) -> Any:
+    """Raises ValueError saying what the field expects."""
+    return _FIELDS[field_name].metadata["read"](text)
 
 
 def all_names(field_name: str) -> str:

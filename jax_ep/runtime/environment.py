@@ -9,15 +9,24 @@ _exported: dict[str, tuple[str, str]] = {}
 
 
 def users(name: str) -> str:
-    """The user's value, or "". Docker's --env-file passes on the quotes around one."""
+    """The user's value, or ""."""
     value = os.environ.get(name, "")
     ours, theirs = _exported.get(name, (None, ""))
-    return re.sub(r"^(['\"])(.*)\1$", r"\2", (theirs if value == ours else value).strip())
+    return unquote(theirs if value == ours else value)
+
+
+def unquote(value: str) -> str:
+    """Docker's --env-file passes on the quotes around a value."""
+    return re.sub(r"^(['\"])(.*)\1$", r"\2", value.strip())
 
 
 def is_on(variable: str) -> bool:
-    """As NVSHMEM reads it."""
-    return users(variable)[:1].lower() not in ("", "0", "n", "f")
+    return reads_as_on(users(variable))
+
+
+def reads_as_on(value: str) -> bool:
+    """To NVSHMEM."""
+    return value[:1].lower() not in ("", "0", "n", "f")
 
 
 def export(variables: Mapping[str, str]) -> None:

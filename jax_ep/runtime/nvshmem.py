@@ -10,10 +10,12 @@ import re
 from jax_ep.runtime import build, environment, native
 from jax_ep.runtime.config import as_nvshmem_variables
 from jax_ep.runtime.native import KernelsUnavailable
-from jax_ep.runtime.rdma_plan import HEEDS_NICS, RdmaPlan
+from jax_ep.runtime.nic_choice import HEEDS_NICS
+from jax_ep.runtime.rdma_plan import RELAXED_ORDERING, TRANSPORT, RdmaPlan, uses_gpunetio
 
 Version = tuple[int, ...]
 OLDEST_VERSION = (3, 4, 5)
+HEAP_STEP_BYTES = 32 << 20
 
 # Here the layout of IBGDA's QPs changed. Older device code would send to the wrong peers.
 _NEW_QP_LAYOUT = (3, 5)
@@ -27,11 +29,10 @@ _MULTI_PORT = ("NVSHMEM_IBGDA_ENABLE_MULTI_PORT", "NVSHMEM_ENABLE_MULTI_PORT")
 _DEFAULTS = {
     "NVSHMEM_DISABLE_NCCL": "1",
     "NVSHMEM_DISABLE_NVLS": "1",
-    "NVSHMEM_CUMEM_GRANULARITY": str(32 << 20),
+    "NVSHMEM_CUMEM_GRANULARITY": str(HEAP_STEP_BYTES),
 }
-_ONE_HOST_DEFAULTS = {
-    "NVSHMEM_REMOTE_TRANSPORT": "none",
-    "NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME": "lo",
+_NO_NIC_DEFAULTS = {
+    TRANSPORT: "none",
     # That thread spins on a core, and without a NIC serves only calls that we never make.
     "NVSHMEM_DISABLE_LOCAL_ONLY_PROXY": "1",
 }
@@ -115,24 +116,43 @@ def attach_kernels(*, uses_ibgda: bool) -> None:
         raise KernelsUnavailable(str(error)) from None
 
 
-def variables(version: Version, plan: RdmaPlan | None) -> dict[str, str]:
-    """What NVSHMEM must find in the environment. A job on one host has no `plan`."""
-    defaults = _DEFAULTS | (_ONE_HOST_DEFAULTS if plan is None else _rdma_defaults(version, plan))
+def variables(
+    version: Version,
+    plan: RdmaPlan | None,
+    *,
+    is_one_machine: bool = False,
+    uses_fabric: bool = False,
+) -> dict[str, str]:
+    """What NVSHMEM must find in the environment. A job that uses no NIC has no `plan`."""
+    defaults = _DEFAULTS | (_NO_NIC_DEFAULTS if plan is None else _rdma_defaults(version, plan))
     if version >= (3, 7):
         defaults["NVSHMEM_CPU_AFFINITY"] = "OFF"  # The process's threads are JAX's to place.
     result = {name: environment.users(name) or value for name, value in defaults.items()}
-    if plan is None:
-        return result
-    decided = {"qps_per_peer": plan.qps_per_peer, "ibgda": plan.ibgda, "gid_index": plan.gid_index}
-    result |= as_nvshmem_variables(vars(plan.config) | decided)
-    if plan.config.nvlink_domain == "host":  # Or its puts would still cross the fabric.
+    result[RELAXED_ORDERING] = str(int(plan is not None and plan.relaxed_ordering))
+    if not uses_fabric:  # Otherwise it would need IMEX even within a host.
         result["NVSHMEM_DISABLE_MNNVL"] = "1"
+    if plan is not None:
+        return result | _rdma_variables(plan)
+    # On one machine, the user may want a transport for GPUs without peer access.
+    if not is_one_machine:
+        result |= {TRANSPORT: "none", "NVSHMEM_IB_ENABLE_IBGDA": "0"}
+        if uses_gpunetio():
+            result["NVSHMEM_GPUNETIO_ENABLE_GDAKI"] = "0"
+    return result
+
+
+def _rdma_variables(plan: RdmaPlan) -> dict[str, str]:
+    result = as_nvshmem_variables(vars(plan.config) | vars(plan))
+    if plan.proxy != "ibrc" or environment.users(TRANSPORT):
+        result[TRANSPORT] = plan.proxy
     if plan.named_nic:
         result |= {"NVSHMEM_HCA_LIST": plan.named_nic.name, HEEDS_NICS: "1"}
     return result
 
 
 def _rdma_defaults(version: Version, plan: RdmaPlan) -> dict[str, str]:
+    if plan.proxy == "libfabric":
+        return {"NVSHMEM_LIBFABRIC_PROVIDER": "efa"} if plan.nic and plan.nic.is_efa else {}
     # Our unit of work is a warp's. The default differs between versions.
     defaults = {"NVSHMEM_IBGDA_RC_MAP_BY": "warp"}
     if environment.users("NVSHMEM_HCA_PE_MAPPING"):

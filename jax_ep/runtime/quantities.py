@@ -12,6 +12,8 @@ from jax_ep.network.sizing import FIRST_UDP_PORT, LAST_UDP_PORT
 
 _Value = TypeVar("_Value")
 
+NO_NIC = "none"
+
 _QUANTITY = re.compile(
     r"\+?(?:0x(?P<hex>[0-9a-f]+)|(?P<decimal>(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d{1,2})?))"
     r"\s*(?P<unit>[a-z]*)",
@@ -129,6 +131,11 @@ def read_nic_names(value: object) -> str:
     if not all(re.fullmatch(r"[A-Za-z][\w.-]*(:[1-9]\d{0,2})?", name, re.ASCII) for name in names):
         raise ValueError(expected)
     return prefix + ",".join(names)
+
+
+def read_nic_names_or_none(value: object) -> str:
+    names = read_nic_names(value)
+    return NO_NIC if names.lower() in (NO_NIC, "off") else names
 
 
 def read_udp_ports(value: object) -> str | tuple[int, ...]:

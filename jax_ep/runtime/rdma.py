@@ -11,11 +11,13 @@ from jax_ep.network import assignment, gpus, sizing, sysfs
 from jax_ep.network.advice import Finding
 from jax_ep.network.nics import find_nics
 from jax_ep.runtime import environment, native, nvshmem, quantities
-from jax_ep.runtime.config import Config, settings_that
 from jax_ep.runtime.errors import warn_of
 from jax_ep.runtime.rdma_plan import RdmaPlan
 
 read_num_local_gpus = quantities.whole_number(1, 1024)
+
+# The first that we have seen set every field of an address handle.
+_ZEROES_ADDRESS_HANDLES = (3, 9, 1)
 
 _logger = logging.getLogger("jax_ep")
 
@@ -70,22 +72,11 @@ def log_notes(tree: sysfs.Sysfs) -> None:
         _logger.warning(note)
 
 
-def check_unchanged(config: Config) -> None:
-    if _prepared is None:
-        return
-    first = _prepared.plan.config
-    fixed = settings_that(first, "is_rdma") | {"nvlink_domain": first.nvlink_domain}
-    for name, value in fixed.items():
-        if getattr(config, name) != value:
-            raise ValueError(
-                f"{name} was {'auto' if value is None else value} when NVSHMEM started, and "
-                "changing it takes a new process"
-            )
-
-
 def prepare(plan: RdmaPlan, library: nvshmem.Library) -> None:
-    """Warns of the plan's findings, and installs the hook. Call it before NVSHMEM starts."""
+    """Warns of the plan's findings, and installs the hooks. Call it before NVSHMEM starts."""
     global _prepared
+    for note in plan.notes:
+        _logger.info(note)
     failures = install_hook(plan, library)
     warn_of([*plan.findings, *(failures if plan.edits_qps else ())])
     _prepared = _Prepared(plan, library, is_hooked=plan.wants_hook and not failures)
@@ -101,6 +92,8 @@ def install_hook(plan: RdmaPlan, library: nvshmem.Library) -> list[Finding]:
         native.extension().install_qp_hook(
             str(plugin), plan.udp_source_ports, plan.num_lag_ports, plan.qps_per_peer
         )
+        if library.version < _ZEROES_ADDRESS_HANDLES:
+            native.extension().install_ah_hook(str(plugin))
     except RuntimeError as error:
         problem = f"The QP hook could not be installed ({error}), so QPs to a peer share one path."
         fix = "Install rdma-core, or set udp_source_ports=off and lag_affinity=off."
@@ -108,9 +101,15 @@ def install_hook(plan: RdmaPlan, library: nvshmem.Library) -> list[Finding]:
     return []
 
 
+def forget() -> None:
+    """For when NVSHMEM did not start."""
+    global _prepared
+    _prepared = None
+
+
 def uses_ibgda() -> bool:
     """On one host, only if the user has set NVSHMEM up so."""
-    return _prepared.plan.ibgda if _prepared else environment.is_on("NVSHMEM_IB_ENABLE_IBGDA")
+    return environment.reads_as_on(os.environ.get("NVSHMEM_IB_ENABLE_IBGDA", ""))
 
 
 def network_sms() -> int | None:
@@ -120,11 +119,12 @@ def network_sms() -> int | None:
 
 
 def rdma_status() -> dict[str, Any] | None:
-    """How this process uses RDMA. None unless `initialize` has connected GPUs of several hosts.
+    """How this process uses RDMA. None unless `initialize` has connected hosts through NICs.
 
-    The keys are `nic`, `rdma_gbs`, `qps_per_peer`, `ibgda_started`, and `hooked_qps`, which is None
-    without the hook, and otherwise counts the QPs that are `ready`, `rewritten` with a UDP port of
-    their own and `pinned`, and the `rewrites_refused` and `pins_refused` by the firmware.
+    The keys are `nic`, `rdma_gbs`, `qps_per_peer`, `ibgda_started`, `notes`, which say what was
+    taken from NCCL's or the host's settings and which ports stay idle, and `hooked_qps`. That is
+    None without the hook, and otherwise counts the QPs that are `ready`, `rewritten` with a UDP
+    port of their own and `pinned`, and the `rewrites_refused` and `pins_refused` by the firmware.
     """
     if _prepared is None:
         return None
@@ -139,11 +139,12 @@ def rdma_status() -> dict[str, Any] | None:
         "qps_per_peer": plan.qps_per_peer,
         "ibgda_started": started,
         "hooked_qps": counts,
+        "notes": list(plan.notes),
     }
 
 
 def confirm(num_remote_peers: int) -> None:
-    """Warns if NVSHMEM strayed from the plan. It makes no QPs unless some peer needs them."""
+    """Warns if NVSHMEM strayed from the plan. That matters only if some peer needs a NIC."""
     if _prepared is None:
         return
     _prepared.num_remote_peers = num_remote_peers

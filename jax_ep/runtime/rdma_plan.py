@@ -1,27 +1,26 @@
 """Decides, from the settings and a host's NICs, how each of its processes will use RDMA."""
 
 import dataclasses
-import re
 from collections.abc import Iterator, Sequence
 
 from jax_ep.network import advice, assignment, sizing
 from jax_ep.network.advice import Finding
-from jax_ep.network.gids import best_gid
 from jax_ep.network.nics import Nic
-from jax_ep.network.pci import Place
-from jax_ep.runtime import environment, quantities
-from jax_ep.runtime.config import Config, all_names
+from jax_ep.runtime import addressing, environment, nic_choice
+from jax_ep.runtime.config import Config
 
-HEEDS_NICS = "NVSHMEM_ENABLE_NIC_PE_MAPPING"  # From 3.8, a list of NICs is ignored without it.
+TRANSPORT = "NVSHMEM_REMOTE_TRANSPORT"
+RELAXED_ORDERING = "NVSHMEM_IB_ENABLE_RELAXED_ORDERING"
 
-_MOST_ROCE_PRIORITY = 7
-_NIC_VARIABLES = ("NVSHMEM_HCA_LIST", "NVSHMEM_HCA_PE_MAPPING")
-_GID_VARIABLES = ("NVSHMEM_IB_ADDR_FAMILY", "NVSHMEM_IB_ADDR_RANGE", "NVSHMEM_IB_ROCE_VERSION_NUM")
+_TRANSPORTS = ("ibrc", "ibdevx", "libfabric", "ucx", "gpunetio", "staged", "none")
 
 
 @dataclasses.dataclass(frozen=True)
 class Link:
-    """What a process tells the others about its NIC, whose name is "" if it has none."""
+    """What a process tells the others about its NIC, whose name is "" if it has none.
+
+    The fields are as in `Nic`. `address` and `interface` are those of its GID on RoCE.
+    """
 
     host: str
     nic: str = ""
@@ -30,14 +29,28 @@ class Link:
     num_lag_ports: int = 0
     allows_ibgda: bool = False
     wire: str = ""
+    subnet: str = ""
+    address: str = ""
+    interface: str = ""
 
     @classmethod
-    def of(cls, host: str, nic: Nic | None) -> "Link":
+    def of(cls, host: str, nic: Nic | None, gid_index: int | None = None) -> "Link":
         if nic is None:
             return cls(host)
-        # A VF's or a bond's driver may be hidden, so only a known other one rules IBGDA out.
-        is_mlx5 = nic.driver == "" or nic.driver.startswith("mlx5")
-        return cls(host, nic.name, nic.link_layer, nic.gbits, nic.num_lag_ports, is_mlx5, nic.wire)
+        gid = next((gid for gid in nic.gids if gid.index == gid_index and nic.is_roce), None)
+        return cls(
+            host=host,
+            nic=nic.name,
+            link_layer="EFA" if nic.is_efa else nic.link_layer,
+            gbits=nic.gbits,
+            num_lag_ports=nic.num_lag_ports,
+            # A VF's or a bond's driver may be hidden, so only a known other one rules IBGDA out.
+            allows_ibgda=nic.driver == "" or nic.driver.startswith("mlx5"),
+            wire=nic.wire,
+            subnet=nic.subnet,
+            address=gid.address if gid else "",
+            interface=gid.interface if gid else "",
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,8 +63,12 @@ class RdmaPlan:
         named_nic: The same, but None if NVSHMEM chooses.
         gbs: This GPU's share of it.
         most_gbs: The largest share in the job.
+        proxy: The transport of NVSHMEM's CPU proxy, which serves if IBGDA does not, or "none".
+        relaxed_ordering: Whether the NIC may reorder its writes to GPU memory. The proxy may send
+            a flag as a plain write, whereas IBGDA's is an atomic, which waits for earlier writes.
         udp_source_ports: In the order in which the QPs to each remote address take them.
         num_lag_ports: The ports of a bond to pin QPs to, or 0.
+        notes: What was taken from the host's or NCCL's settings, and which ports stay idle.
     """
 
     config: Config
@@ -61,10 +78,15 @@ class RdmaPlan:
     most_gbs: float
     qps_per_peer: int
     ibgda: bool
+    proxy: str
+    relaxed_ordering: bool
+    traffic_class: int | None
+    service_level: int | None
     gid_index: int | None
     udp_source_ports: tuple[int, ...]
     num_lag_ports: int
     findings: tuple[Finding, ...] = ()
+    notes: tuple[str, ...] = ()
 
     @property
     def edits_qps(self) -> bool:
@@ -76,50 +98,19 @@ class RdmaPlan:
         return self.edits_qps or (self.ibgda and self.config.udp_source_ports != "off")
 
 
-def pick_nics(config: Config, nics: Sequence[Nic], gpus: Sequence[Place]) -> list[Nic | None]:
-    """A NIC for each of a host's GPUs. Raises ValueError if the settings leave none."""
-    source, names = (all_names("nic"), config.nic) if config.nic else _users_choice()
-    if not names:
-        return assignment.assign(gpus, assignment.compute_network(nics, gpus))
-    excludes = names.startswith("^")
-    if not nics:
-        return assignment.assign(gpus, [] if excludes else list(map(_on_trust, names.split(","))))
-    allowed = [nic for nic in assignment.select(nics, names, source) if nic.is_active]
-    if not allowed:
-        raise ValueError(f"{source} is {names!r}, which leaves no port that is active")
-    pool = assignment.compute_network(allowed, gpus) if excludes else allowed
-    return assignment.assign(gpus, pool)
-
-
-def check_fits(config: Config, nic: Nic | None) -> None:
-    """Raises ValueError for what NVSHMEM would mask, or fail on without naming the setting."""
-    if nic is None or not nic.is_roce:
-        return
-    if (config.service_level or 0) > _MOST_ROCE_PRIORITY:
-        raise ValueError(
-            f"{all_names('service_level')} must be from 0 to {_MOST_ROCE_PRIORITY} on RoCE, which "
-            f"{nic.name} uses; got {config.service_level}"
-        )
-    if nic.gids and config.gid_index not in (None, *(gid.index for gid in nic.gids)):
-        table = ", ".join(f"{gid.index} ({gid.address}, {gid.kind})" for gid in nic.gids)
-        raise ValueError(
-            f"{all_names('gid_index')} must be one of {nic.name}'s GIDs: {table}; "
-            f"got {config.gid_index}"
-        )
-
-
-def make_plan(config: Config, nic: Nic | None, links: Sequence[Link], process: int) -> RdmaPlan:
+def make_plan(
+    config: Config, nic: Nic | None, links: Sequence[Link], process: int, notes: Sequence[str] = ()
+) -> RdmaPlan:
     """`links` has every process's, so that all reach the same `qps_per_peer` and `ibgda`."""
     shares = assignment.shares([((link.host, link.wire), link.gbits) for link in links])
     wanted = map(sizing.default_qps_per_peer, shares, (link.num_lag_ports for link in links))
     ibgda = config.ibgda
     if ibgda is None:
-        ibgda = all(link.allows_ibgda for link in links) and not _uses_gpunetio()
-    named_nic = nic if config.nic or not _user_maps_nics() else None
-    # A GID's index means something only on the NIC that NVSHMEM is sure to use.
-    gid_index = config.gid_index
-    if named_nic and gid_index is None and not any(map(environment.users, _GID_VARIABLES)):
-        gid_index = gid.index if (gid := best_gid(named_nic.gids)) else None
+        ibgda = all(link.allows_ibgda for link in links) and not uses_gpunetio()
+    proxy = _choose_proxy(nic, ibgda)
+    # libfabric ignores a list of NICs, and mapping them would turn off its choice by distance.
+    is_named = proxy != "libfabric" and bool(config.nic or not nic_choice.user_maps_nics())
+    chosen = addressing.decide(config, nic, is_named=is_named)
 
     can_hook = ibgda and nic is not None and nic.link_layer != "InfiniBand"
     ports: Sequence[int] = ()
@@ -131,66 +122,48 @@ def make_plan(config: Config, nic: Nic | None, links: Sequence[Link], process: i
     plan = RdmaPlan(
         config=config,
         nic=nic,
-        named_nic=named_nic,
+        named_nic=nic if is_named else None,
         gbs=shares[process],
         most_gbs=max(shares),
         qps_per_peer=config.qps_per_peer or max(wanted),
         ibgda=ibgda,
-        gid_index=gid_index,
+        proxy=proxy,
+        relaxed_ordering=environment.is_on(RELAXED_ORDERING) and proxy == "none",
+        traffic_class=chosen.traffic_class,
+        service_level=chosen.service_level,
+        gid_index=chosen.gid_index,
         udp_source_ports=sizing.in_hashing_order(ports),
         num_lag_ports=links[process].num_lag_ports if can_hook and config.lag_affinity else 0,
+        notes=(*notes, *chosen.notes),
     )
-    return dataclasses.replace(plan, findings=(*_on_links(plan, links), *_on_settings(plan)))
+    findings = (*_on_links(plan, links), *_on_proxy(plan), *chosen.findings, *_on_settings(plan))
+    return dataclasses.replace(plan, findings=findings)
 
 
-def _users_choice() -> tuple[str, str]:
-    """The variable through which the user limits NVSHMEM's NICs, and the names in it."""
-    for variable in _NIC_VARIABLES:
-        if text := environment.users(variable):
-            without_counts = re.sub(r"(:\d+):\d+", r"\1", text)
-            return variable, quantities.named(variable, quantities.read_nic_names, without_counts)
-    return "", ""
-
-
-def _user_maps_nics() -> bool:
-    """Whether the user has NVSHMEM hand the NICs out. A plain list only limits our choice."""
-    variable = _users_choice()[0]
-    return variable == "NVSHMEM_HCA_PE_MAPPING" or (
-        bool(variable) and environment.is_on(HEEDS_NICS)
-    )
-
-
-def _on_trust(name: str) -> Nic:
-    """Where sysfs shows no NIC, as in some containers, a name is taken as it is."""
-    device, _, port = name.partition(":")
-    return Nic(device, int(port or 1), state="")
-
-
-def _uses_gpunetio() -> bool:
+def uses_gpunetio() -> bool:
     """NVSHMEM refuses to start with both this and IBGDA."""
     return environment.is_on("NVSHMEM_GPUNETIO_ENABLE_GDAKI")
+
+
+def _choose_proxy(nic: Nic | None, ibgda: bool) -> str:
+    if named := environment.users(TRANSPORT).lower():
+        return named if named in _TRANSPORTS else "none"  # As NVSHMEM takes it.
+    if nic and nic.is_efa:
+        return "libfabric"
+    # Otherwise the proxy would take over, unordered, if IBGDA failed to start.
+    return "none" if ibgda and environment.is_on(RELAXED_ORDERING) else "ibrc"
 
 
 def _on_links(plan: RdmaPlan, links: Sequence[Link]) -> Iterator[Finding]:
     nic = plan.nic
     if nic is None:
-        yield Finding(
-            "This host has no active RDMA NIC, which a job of several hosts needs unless NVLink "
-            "joins them.",
-            "If it has one, load its driver, and give a container /dev/infiniband and /sys.",
-        )
         return
     if not nic.state:
         yield Finding(
             f"{nic.name} is not in sysfs, so it is passed to NVSHMEM unchecked.",
             "If this host has it, make /sys/class/infiniband readable.",
         )
-    if len(layers := {link.link_layer for link in links if link.link_layer}) > 1:
-        yield Finding(
-            f"Processes use NICs that cannot reach each other: {' and '.join(sorted(layers))}.",
-            "Name the NICs of one network in `nic`.",
-        )
-    if not plan.ibgda and plan.config.ibgda is None and not _uses_gpunetio():
+    if not (plan.ibgda or nic.is_efa or uses_gpunetio()) and plan.config.ibgda is None:
         lacking = next(process for process, link in enumerate(links) if not link.allows_ibgda)
         yield Finding(
             f"IBGDA is off, because process {lacking} has no mlx5 NIC, so RDMA goes through "
@@ -198,6 +171,24 @@ def _on_links(plan: RdmaPlan, links: Sequence[Link]) -> Iterator[Finding]:
             "Set ibgda=off to accept that.",
         )
     yield from advice.on_nic(nic, is_pinned=plan.num_lag_ports > 0)
+
+
+def _on_proxy(plan: RdmaPlan) -> Iterator[Finding]:
+    if (named := environment.users(TRANSPORT)) and named.lower() not in _TRANSPORTS:
+        yield Finding(
+            f"{TRANSPORT}={named} names no transport, so it counts as none.",
+            f"Unset it, or use one of {', '.join(_TRANSPORTS)}. The setting ibgda turns IBGDA on.",
+        )
+    if environment.is_on(RELAXED_ORDERING) and not plan.relaxed_ordering:
+        yield Finding(
+            f"{RELAXED_ORDERING} is turned off, because through NVSHMEM's CPU proxy a flag could "
+            "then arrive before its rows.",
+            f"Unset it, or use IBGDA and unset {TRANSPORT}.",
+        )
+    if plan.nic and plan.config.nic and not plan.named_nic:
+        yield Finding(
+            "nic does not reach libfabric, which picks each GPU's NIC by distance.", "Unset it."
+        )
 
 
 def _on_settings(plan: RdmaPlan) -> Iterator[Finding]:

@@ -1,6 +1,5 @@
 """Exchanges small messages between all processes, through JAX's coordination service."""
 
-import itertools
 import json
 import time
 from collections.abc import Iterable
@@ -12,7 +11,7 @@ from jax_ep import _compat
 from jax_ep.runtime.errors import CommunicationError
 
 # Processes make the same calls in the same order, so they number their rounds alike.
-_rounds = itertools.count()
+_next_round = 0
 
 
 def name_processes(processes: Iterable[int]) -> str:
@@ -21,10 +20,11 @@ def name_processes(processes: Iterable[int]) -> str:
 
 def post(step: str, message: Any) -> str:
     """Sends this process's message without waiting for the others'. Returns the round's key."""
+    global _next_round
     client = _compat.coordination_client()
     if client is None:
         raise RuntimeError(f"{step} needs jax.distributed.initialize() to have been called")
-    directory = f"jax_ep/{next(_rounds)}/"
+    directory, _next_round = _directory(_next_round), _next_round + 1
     try:
         client.key_value_set(f"{directory}{jax.process_index()}", json.dumps([step, message]))
     except jax.errors.JaxRuntimeError as error:
@@ -48,6 +48,15 @@ def all_gather(step: str, message: Any, timeout_s: float) -> list[Any]:
         time.sleep(pause_s)
         pause_s = min(2 * pause_s, 0.25)
     return [received[process] for process in sorted(received)]
+
+
+def peek(step: str) -> list[Any]:
+    """What others have already sent in the round that this process has yet to join."""
+    return list(_read(step, _directory(_next_round)).values())
+
+
+def _directory(round_number: int) -> str:
+    return f"jax_ep/{round_number}/"
 
 
 def _read(step: str, directory: str) -> dict[int, Any]:

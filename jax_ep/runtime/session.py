@@ -76,7 +76,8 @@ def initialize(config: Config | None = None) -> None:
 
     Raises:
         CommunicationError: A process did not call this in time, has other settings, has RDMA
-            settings that do not fit its NICs, or could not start NVSHMEM.
+            settings that do not fit its NICs, or has no room for the workspace. If NVSHMEM fails
+            to start, the kernels are unavailable instead, and their first use says why.
         ValueError: `ranks_per_nvlink_domain` is more than any GPU reaches.
     """
     if config is not None and not isinstance(config, Config):
@@ -100,7 +101,7 @@ def _configure(config: Config) -> None:
             f"workspace_bytes is already {_session.config.workspace_bytes}; "
             "call jax_ep.shutdown() before changing it"
         )
-    rdma.check_unchanged(config)
+    bootstrap.check_unchanged(config)
     if jax.process_count() > 1:
         _agree_on(config)
     previous = _session
@@ -134,7 +135,9 @@ def _warn_of_mismatch() -> None:
 def _reconfigure(session: Session, config: Config) -> Session:
     if (connection := session.connection) is not None:
         wait_for_queued_work()
-        arranged = topology.arrange(config, connection.reaches, connection.topology)
+        arranged = topology.arrange(
+            config, connection.reaches, connection.start_obstacle, connection.topology
+        )
         connection = dataclasses.replace(connection, topology=arranged)
     return dataclasses.replace(session, config=config, connection=connection)
 

@@ -3,14 +3,14 @@
 import dataclasses
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 
-from jax_ep.network import domains, gpus, pci, sysfs
+from jax_ep.network import domains
 from jax_ep.network.advice import Finding
 from jax_ep.network.domains import Domains, Reach
-from jax_ep.runtime import environment, native, nvshmem, rdma, rendezvous
+from jax_ep.network.worlds import Location
+from jax_ep.runtime import native, nvshmem, rdma, rendezvous
 from jax_ep.runtime.config import Config, all_names
 from jax_ep.runtime.native import KernelsUnavailable
 from jax_ep.runtime.steps import on_all_processes
@@ -35,19 +35,14 @@ class Topology:
 
 
 def probe(
-    config: Config, peers: Sequence[dict[str, Any]], mapped: Sequence[Sequence[int]]
+    config: Config, locations: Sequence[Location], mapped: Sequence[Sequence[int]]
 ) -> tuple[Reach, ...]:
     """Collective. Shakes hands through each mapping within a host or a fabric."""
-    process = jax.process_index()
-    fabrics = [""] * len(peers)
-    if len({peer["host"] for peer in peers}) > 1:
-        address = peers[process]["pci_address"]
-        fabrics = on_all_processes("asking NVML", lambda: _find_fabric(address), config)
     reaches = [
-        Reach(peer["host"], fabric, frozenset(theirs))
-        for peer, fabric, theirs in zip(peers, fabrics, mapped, strict=True)
+        Reach(location.host, location.fabric, frozenset(theirs))
+        for location, theirs in zip(locations, mapped, strict=True)
     ]
-    own = reaches[process]
+    own = reaches[jax.process_index()]
     candidates = [peer for peer in own.mapped if own.may_share_domain_with(reaches[peer])]
     unheard = _shake_hands(config, sorted(candidates), by_network=False)
     return tuple(
@@ -63,8 +58,13 @@ def probe(
     )
 
 
-def arrange(config: Config, reaches: Sequence[Reach], previous: Topology | None = None) -> Topology:
-    """Collective. Raises ValueError on all processes if the settings ask for too much."""
+def arrange(
+    config: Config, reaches: Sequence[Reach], start_obstacle: str, previous: Topology | None = None
+) -> Topology:
+    """Collective. Raises ValueError on all processes if the settings ask for too much.
+
+    `start_obstacle` is why NVSHMEM has not connected all processes, or "".
+    """
     found, findings = domains.detect(reaches, by_host=config.nvlink_domain == "host")
     setting = all_names("ranks_per_nvlink_domain")
     try:
@@ -73,18 +73,11 @@ def arrange(config: Config, reaches: Sequence[Reach], previous: Topology | None 
         raise ValueError(" ".join(map(str, [error, *findings]))) from None
     if previous is not None and previous.domains == chosen:
         obstacle = previous.network_obstacle
+    elif len(chosen) > 1:
+        obstacle = start_obstacle or _try_network(config, chosen, reaches)
     else:
-        obstacle = _try_network(config, chosen, reaches) if len(chosen) > 1 else ""
+        obstacle = ""
     return Topology(chosen, obstacle, (*findings, *remarks))
-
-
-def _find_fabric(address: str) -> str:
-    if environment.is_on("NVSHMEM_DISABLE_MNNVL"):
-        return ""
-    tree = sysfs.live()
-    found = gpus.find_gpus(tree)[0]
-    rdma.log_notes(tree)
-    return next((gpu.fabric for gpu in found if gpu.address == pci.normalize(address)), "")
 
 
 def _shake_hands(config: Config, peers: Sequence[int], by_network: bool) -> list[list[int]]:

@@ -28,6 +28,11 @@ int mlx5dv_devx_obj_modify(void*, const void* in, size_t in_bytes, void* out, si
   return refuses ? EREMOTEIO : 0;
 }
 
+// It stands in for libibverbs here. The kernel refuses a rate that the port does not know.
+void* ibv_create_ah(void* protection_domain, const uint8_t* attributes) {
+  return attributes[28] == 0 ? protection_domain : nullptr;
+}
+
 // With a `port` of 0, whatever the command's UDP source port.
 void mock_refuse(int opcode, int port) { refused_opcode = opcode, refused_port = port; }
 

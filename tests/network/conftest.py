@@ -18,6 +18,7 @@ def no_settings(monkeypatch, tmp_path):
         if name.startswith(("JAX_EP_", "NVSHMEM_", "HybridEP_", "NCCL_")):
             monkeypatch.delenv(name)
     monkeypatch.setattr(sysfs, "SYSTEM_ROOT", tmp_path)
+    monkeypatch.setenv("NCCL_CONF_FILE", str(tmp_path / "own.conf"))
 
 
 @pytest.fixture

@@ -155,3 +155,10 @@ def with_storage_bond(host, has_pci=True):
     host.bond("mlx5_bond_0", 100, seats[0])
     for index, seat in zip([0, *range(3, 10)], seats, strict=True):
         host.nic(f"mlx5_{index}", 400, seat)
+
+
+def sixteen_efas(host):
+    for index, seat in enumerate(eight_seats(host, has_pci=True) * 2):
+        host.nic(f"rdmap{index}s0", 200, seat, driver="efa")
+        host.write(f"class/infiniband/rdmap{index}s0/ports/1/link_layer", "Unknown")
+        host.gids(f"rdmap{index}s0", [(f"fe80::{index + 1}", "IB/RoCE v1")])

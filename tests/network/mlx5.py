@@ -62,11 +62,20 @@ class Plugin:
     def __init__(self, path):
         self.library = ctypes.CDLL(os.fspath(path))
         listing = subprocess.check_output(["readelf", "-rW", path], text=True)
-        offset = re.search(r"^(\w+) .*JUMP_SLOT .* mlx5dv_devx_obj_modify@", listing, re.MULTILINE)
         maps = pathlib.Path("/proc/self/maps").read_text()
         base = re.search(rf"^(\w+)-.* {re.escape(os.path.realpath(path))}$", maps, re.MULTILINE)
-        self._slot = ctypes.c_void_p.from_address(int(base[1], 16) + int(offset[1], 16))
+
+        def find_slot(symbol):
+            offset = re.search(rf"^(\w+) .*JUMP_SLOT .* {symbol}@", listing, re.MULTILINE)
+            return ctypes.c_void_p.from_address(int(base[1], 16) + int(offset[1], 16))
+
+        self._slot, self._dlsym = find_slot("mlx5dv_devx_obj_modify"), find_slot("dlsym")
         self._numbers = itertools.count(0x111)
+
+    def look_up(self, path, name):
+        """As the plugin finds the functions of libibverbs."""
+        dlsym = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_char_p)
+        return dlsym(self._dlsym.value)(ctypes.CDLL(os.fspath(path))._handle, name.encode())
 
     def send(self, command, qp=1):
         """Returns the status and the reply. The caller's copy of the command must be untouched."""

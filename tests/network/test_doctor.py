@@ -13,9 +13,11 @@ import pytest
 
 from jax_ep.__main__ import main
 from jax_ep.doctor import software, watch
-from jax_ep.network import sysfs, traffic
-from jax_ep.runtime import build, native, nvshmem, topology
+from jax_ep.network import sysfs, system, traffic
+from jax_ep.runtime import build, fabric, native, nvshmem
 from tests.network import hosts
+
+PARAMETERS, STATUS, LIMITS = "proc/driver/nvidia/params", "proc/self/status", "proc/self/limits"
 
 
 def warned(report, about=""):
@@ -170,7 +172,7 @@ def cards(host, monkeypatch, library):
     hosts.eight_nics(host)
     cards = [Card(f"0000{address.upper()}", island=0) for address in reversed(host.gpu_addresses)]
 
-    def fabric(card, reference):
+    def fabric_info(card, reference):
         if card.state == pynvml.NVML_GPU_FABRIC_STATE_NOT_SUPPORTED:
             raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
         info = reference._obj
@@ -188,7 +190,7 @@ def cards(host, monkeypatch, library):
         "nvmlDeviceGetPciInfo": lambda card: pynvml.nvmlPciInfo_t(busId=card.address.encode()),
         "nvmlDeviceGetName": lambda card: "NVIDIA H100",
         "nvmlDeviceGetCudaComputeCapability": lambda card: card.capability,
-        "nvmlDeviceGetGpuFabricInfoV": fabric,
+        "nvmlDeviceGetGpuFabricInfoV": fabric_info,
         "nvmlDeviceGetP2PStatus": p2p_status,
         "nvmlSystemGetCudaDriverVersion": lambda: 13000,
         "nvmlSystemGetDriverVersion": lambda: "580.1",
@@ -197,6 +199,8 @@ def cards(host, monkeypatch, library):
         monkeypatch.setattr(pynvml, name, answer)
     monkeypatch.setattr(sysfs, "DEFAULT_ROOT", str(host.root.resolve()))
     monkeypatch.setattr("jax_ep.launch.count_gpus", lambda: len(cards))
+    monkeypatch.setattr(system, "hold", lambda library: True)
+    monkeypatch.setattr(native.extension(), "supports_dma_buf", lambda ordinal: True)
     install(monkeypatch, {"jaxlib": "1.0", "jax-cuda13-plugin": "1.0"})
     monkeypatch.setattr(build, "cuda_version", lambda: (13, 0))
     monkeypatch.setattr(build, "architectures", lambda: ["80", "90-real"])
@@ -244,9 +248,52 @@ def test_domains(doctor, cards, edit, domains, is_on_fabric):
 def test_a_process_finds_its_own_gpus_fabric(cards, monkeypatch):
     cards[2].cluster = 1
     as_cuda_writes_it = [card.address[4:] for card in cards]
-    assert [bool(topology._find_fabric(x)) for x in as_cuda_writes_it[1:4]] == [False, True, False]
+    assert [bool(fabric.find(x)) for x in as_cuda_writes_it[1:4]] == [False, True, False]
     monkeypatch.setenv("NVSHMEM_DISABLE_MNNVL", "1")
-    assert topology._find_fabric(as_cuda_writes_it[2]) == ""
+    assert fabric.find(as_cuda_writes_it[2]) is None
+
+
+@pytest.mark.parametrize(
+    ("files", "variables", "words"),
+    [
+        ({}, {}, None),
+        ({}, {"NVSHMEM_IB_DISABLE_DMABUF": "1"}, "neither dma-buf nor nvidia_peermem.*modprobe"),
+        ({"module/nvidia_peermem/version": "580"}, {"NVSHMEM_IB_DISABLE_DMABUF": "1"}, None),
+        ({PARAMETERS: 'RegistryDwords: "PeerMappingOverride=1;"'}, {}, None),
+        ({PARAMETERS: 'RegistryDwords: ""'}, {}, "doorbell.*PeerMappingOverride.*=cpu_host_memory"),
+        ({PARAMETERS: "PeerMappingOverride=0;", "dev/gdrdrv": ""}, {}, "doorbell.*HANDLER=cpu "),
+        ({PARAMETERS: 'RegistryDwords: ""'}, {"NVSHMEM_IBGDA_NIC_HANDLER": "cpu"}, None),
+        ({PARAMETERS: 'RegistryDwords: ""'}, {"JAX_EP_IBGDA": "off"}, None),
+        ({PARAMETERS: 'RegistryDwords: ""', STATUS: "CapEff:\t0000000000200000"}, {}, None),
+        ({LIMITS: "Max locked memory    65536    65536    bytes"}, {}, "only 64 KiB.*ulimit -l"),
+        ({LIMITS: "Max locked memory    unlimited    unlimited    bytes"}, {}, None),
+        ({LIMITS: "Max locked memory    65536    65536", STATUS: "CapEff:\t4000"}, {}, None),
+    ],
+)
+def test_what_rdma_needs_of_the_system(host, doctor, cards, files, variables, words):
+    for path, text in files.items():
+        host.write(path, text)
+    texts = warned(doctor(**variables))
+    assert len(texts) == bool(words), texts
+    assert all(re.search(words, text) for text in texts), texts
+
+
+def test_a_host_without_rdma_core(doctor, cards, monkeypatch):
+    monkeypatch.setattr(system, "hold", lambda library: False)
+    report = doctor()
+    assert warned(report, "libibverbs.so.1 could not be loaded. Install rdma-core")
+    assert report["system"]["libibverbs"] is False
+
+
+def test_a_fabric_needs_an_imex_channel(host, doctor, cards):
+    assert not warned(doctor(), "IMEX")
+    for card in cards:
+        card.cluster = 1
+    assert warned(doctor(), "without an IMEX channel")
+    assert not warned(doctor(JAX_EP_NVLINK_DOMAIN="host"), "IMEX")
+    host.write("dev/nvidia-caps-imex-channels/channel0", "")
+    report = doctor()
+    assert (warned(report), report["nvshmem_env"].get("NVSHMEM_DISABLE_MNNVL")) == ([], None)
 
 
 def load_another_nvshmem(monkeypatch):

@@ -1,14 +1,17 @@
-"""The QP hook, in the real IBGDA plugin of the NVSHMEM that is installed."""
+"""The hooks, in the real IBGDA plugin of the NVSHMEM that is installed."""
 
 import concurrent.futures
+import dataclasses
 import errno
 import itertools
 import multiprocessing
 
 import pytest
 
+from jax_ep import Config
 from jax_ep.network import sizing
-from jax_ep.runtime import nvshmem
+from jax_ep.network.nics import Nic
+from jax_ep.runtime import native, nvshmem, rdma, rdma_plan
 from tests import toolchain
 from tests.network import hooked
 from tests.network.mlx5 import CONNECT, INIT2RTR, MAKE_READY, STAY_READY, edited, field
@@ -22,12 +25,12 @@ NO_QPS = dict.fromkeys(["ready", "rewritten", "rewrites_refused", "pinned", "pin
 def run(mock_mlx5):
     """The hook and the mock stay in a process for good, so each test has one of its own."""
 
-    def run(**scenario):
+    def run(function=hooked.run, **scenario):
         with concurrent.futures.ProcessPoolExecutor(
             1, multiprocessing.get_context("spawn")
         ) as pool:
             plugin = nvshmem.load().ibgda_plugin
-            return pool.submit(hooked.run, mock_mlx5, plugin, **scenario).result(60)
+            return pool.submit(function, mock_mlx5, plugin, **scenario).result(60)
 
     return run
 
@@ -108,6 +111,23 @@ def test_nvshmems_own_failure_reaches_it(run):
     outcome = run(ports=PORTS, num_lag_ports=2, refuse=(MAKE_READY, 0), commands=commands)
     assert outcome.replies == [(0, 0), (errno.EREMOTEIO, 0xEEEEEEEEEEEEEEEE)]
     assert (len(outcome.commands), outcome.counts) == (2, NO_QPS | {"rewritten": 1})
+
+
+def test_an_address_handle_with_a_stray_rate_is_repaired(run):
+    stray = bytes(range(1, 33))
+    before, after = run(hooked.create_address_handle, attributes=stray)
+    assert before[:2] == (False, stray)
+    assert after == (True, edited(stray, 28, b"\0"), before[2])
+
+
+@pytest.mark.parametrize(("version", "is_repaired"), [((3, 4, 5), True), ((3, 9, 1), False)])
+def test_only_older_plugins_get_that_repair(library, monkeypatch, version, is_repaired):
+    repaired, nic = [], Nic("mlx5_0", link_layer="Ethernet")
+    monkeypatch.setattr(native.extension(), "install_qp_hook", lambda *_: None)
+    monkeypatch.setattr(native.extension(), "install_ah_hook", repaired.append)
+    plan = rdma_plan.make_plan(Config(), nic, [rdma_plan.Link.of("a", nic)], 0)
+    assert rdma.install_hook(plan, dataclasses.replace(library, version=version)) == []
+    assert repaired == [str(library.ibgda_plugin)] * is_repaired
 
 
 def test_threads_and_other_ways_of_linking(mock_mlx5, tmp_path):

@@ -12,7 +12,8 @@ import jax_ep
 from jax_ep import Config, SetupWarning
 from jax_ep.network import sizing
 from jax_ep.network.nics import Nic
-from jax_ep.runtime import environment, nvshmem, rdma_plan
+from jax_ep.network.system import System
+from jax_ep.runtime import environment, nvshmem, rdma_plan, transport
 from jax_ep.runtime.rdma_plan import Link
 from tests.network import hosts
 
@@ -36,6 +37,7 @@ BLOCK = (49152, 49153, 49154, 49155)
         ("nic", " mlx5_0 , mlx5_1 : 2,", "mlx5_0,mlx5_1:2"),
         ("nic", ["mlx5_0", "eth2.100"], "mlx5_0,eth2.100"),
         ("nic", "=mlx5_0 mlx5_1", "mlx5_0,mlx5_1"),
+        ("nic", " Off", "none"),
         ("nic", "^ mlx5_0,^mlx5_1", "^mlx5_0,mlx5_1"),
         ("udp_source_ports", " AUTO ", "auto"),
         ("udp_source_ports", True, "auto"),
@@ -220,14 +222,18 @@ def test_variables_follow_the_version(monkeypatch):
 
 def test_the_installed_nvshmem_knows_every_variable(library):
     paths = [library.path, library.ibgda_plugin, *library.path.parent.glob("*bootstrap_uid*")]
+    efa = nvshmem.variables(library.version, plan_on(Nic("rdmap0s0", driver="efa")))
+    sockets = dict.fromkeys(["BOOTSTRAP_UID_SOCK_IFNAME", "BOOTSTRAP_UID_SOCK_FAMILY"])
     binaries = b"".join(path.read_bytes() for path in paths)
     plan = plan_on(Nic("ibp3s0"), traffic_class=1, service_level=1, gid_index=1)
-    for name in nvshmem.variables(library.version, plan) | nvshmem.variables(library.version, None):
+    ours = nvshmem.variables(library.version, plan) | nvshmem.variables(library.version, None)
+    for name in ours | efa | sockets:
         assert name.removeprefix("NVSHMEM_").encode() + b"\0" in binaries, name
 
 
 def test_one_host_needs_no_nic():
-    variables = nvshmem.variables((3, 9, 1), None)
+    variables = nvshmem.variables((3, 9, 1), None, is_one_machine=True)
+    assert variables.pop("NVSHMEM_IB_ENABLE_RELAXED_ORDERING") == "0"
     assert variables["NVSHMEM_REMOTE_TRANSPORT"] == "none"
     assert not [name for name in variables if "IB" in name or "HCA" in name]
 
@@ -291,5 +297,7 @@ def test_ranks_of_a_host_have_ports_of_their_own():
 
 def test_processes_on_different_link_layers_are_told():
     nics = [Nic("mlx5_0", link_layer=layer) for layer in ("InfiniBand", "Ethernet")]
-    (finding,) = rdma_plan.make_plan(Config(), nics[0], list(map(Link.of, "ab", nics)), 0).findings
+    links = list(map(Link.of, "ab", nics))
+    plan = rdma_plan.make_plan(Config(), nics[0], links, 0)
+    (finding,) = transport.obstacles(plan, links, System(), nvshmem.OLDEST_VERSION)
     assert "cannot reach each other: Ethernet and InfiniBand" in finding.problem

@@ -18,7 +18,10 @@ HAS_MLX5 = bool(ctypes.util.find_library("mlx5"))
 @pytest.fixture(scope="module")
 def seen(mock_mlx5, tmp_path_factory):
     """For each round, what each process saw. A hook stays, so those without one come first."""
-    bonded, plain, infiniband = (hosts.Host(tmp_path_factory.mktemp("host")) for _ in range(3))
+    bonded, plain, infiniband, bare, efa = (
+        hosts.Host(tmp_path_factory.mktemp("host")) for _ in range(5)
+    )
+    hosts.sixteen_efas(efa)
     infiniband.nic("mlx5_0")
     hosts.four_bonds(bonded)
     bonded.gpu((1, 7, 0))  # A second one beside the last bond.
@@ -36,6 +39,16 @@ def seen(mock_mlx5, tmp_path_factory):
     off = {"udp_source_ports": "off", "lag_affinity": False}
     hosts_map = [{"maps": [0, 1]}, {"maps": [0, 1]}, {}]
     rack = {"fabric": "rack/1", "maps": [0, 1, 2]}
+
+    def both(tree, *own, **common):
+        """Two hosts with the same tree."""
+        names = [{"boot_id": name} | maps for name, maps in zip("aab", hosts_map, strict=True)]
+        own = [x | y for x, y in zip(names, own or [{}] * 3, strict=True)]
+        return job(*own, host=str(tree.root), **common)
+
+    site = {"NVSHMEM_IB_ENABLE_IBGDA": "1", "NVSHMEM_REMOTE_TRANSPORT": "ibrc"}
+    for_nccl = {"NCCL_IB_TC": "106", "NCCL_IB_HCA": "^mlx5_bond_3", "NCCL_SOCKET_IFNAME": "eth"}
+    one_host = {"host": str(bonded.root), "namespace": 0, "maps": [0, 1, 2]}
     rounds = {
         "one_host": job(host=str(bonded.root), namespace=0, without_mlx5=True),
         # A real libmlx5 would be loaded here, and then be sent the commands meant for the mock.
@@ -45,7 +58,7 @@ def seen(mock_mlx5, tmp_path_factory):
         "defaults": job(),
         "hooked_failure": job(starts_ibgda=False),
         "half_connected": job(reaches=["192.0.2.98"]),
-        "infiniband": job(host=str(infiniband.root), port=0),
+        "infiniband": both(infiniband, port=0),
         "roce_v1": job(port=0),
         "refused_pins": job(settings={"lag_affinity": True}, refuse=(STAY_READY, 0)),
         "own_settings": settings({"nic": "bond0", "traffic_class": 106}, {"nic": "bond1"}, {}),
@@ -65,6 +78,28 @@ def seen(mock_mlx5, tmp_path_factory):
         "old_build": job(built_with="3.4.5"),
         "old_build_by_proxy": job(built_with="3.4.5", settings={"ibgda": False}),
         "other_nvshmem": job({}, {"nvshmem": "3.y"}, {}),
+        "no_nics": both(bare, environment=site, later={"ranks_per_nvlink_domain": 1}),
+        "one_lacks_verbs": job(*hosts_map[:2], {"system": {"libibverbs": False}}),
+        "nic_none": job(*hosts_map[:2], {"settings": {"nic": "None"}}),
+        "uneven": job(*hosts_map, minds_hosts=True),
+        "rails": job(hosts_map[0], hosts_map[1] | {"lacks_route": True}, {}),
+        "rails_overruled": job({"lacks_route": True, "settings": {"nic": "bond3"}}, {}, {}),
+        "efa": both(efa),
+        "efa_without_libfabric": both(efa, system={"libfabric": False}),
+        "nccl": job(*hosts_map, environment=for_nccl),
+        "one_fabric": job(**rack, environment=site),
+        "no_imex": job(*hosts_map, fabric="rack/1", export_error="cuMemCreate gave NOT_PERMITTED"),
+        "no_import": job(*hosts_map[:2], {"import_error": "it gave NOT_READY"}, fabric="rack/1"),
+        "containers": job({"hostname": "pod0"}, {"hostname": "pod1"}, {}, minds_hosts=True),
+        "failed_start": job({"start": "hangs"}, {"start": "fails"}, {}),
+        "stalled_start": job({"start": "hangs"}, {}, {}, settings={"timeout_s": 3}),
+        "little_memory": job(
+            **one_host,
+            uuid=0,
+            free_mib=1536,
+            first_try={"workspace_bytes": "481MiB"},
+            restarts=True,
+        ),
     }
     logs = tmp_path_factory.mktemp("logs")
     command = [sys.executable, "-m", "tests.programs.two_hosts", str(mock_mlx5)]
@@ -157,6 +192,9 @@ def test_one_host_uses_no_nic(seen):
     assert variable(processes, "REMOTE_TRANSPORT") == ["none"] * 3
     assert variable(processes, "DISABLE_LOCAL_ONLY_PROXY") == ["1"] * 3
     assert variable(processes, "HCA_LIST") == [None] * 3
+    assert variable(processes, "DISABLE_MNNVL") == ["1"] * 3
+    assert variable(processes, "BOOTSTRAP_UID_SOCK_IFNAME") == ["lo"] * 3
+    assert [process["pe"] for process in processes] == [[0, pe, 3] for pe in range(3)]
     for process in processes:
         assert (process["status"], process["warnings"], "change" in process) == (None, [], False)
 
@@ -223,3 +261,106 @@ def test_ibgda_is_refused_across_nvshmems_change_of_qp_layout(seen):
 
 def test_another_nvshmem_is_named(seen):
     assert "is 3.x on process 0 but 3.y on process 1" in agreed(seen["other_nvshmem"], "error")
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("no_nics", "process 0 cannot use the network: This host has no active RDMA NIC"),
+        ("one_lacks_verbs", "process 2 .* libibverbs.so.1 could not be loaded. Install rdma-core$"),
+        ("nic_none", "process 2 .* nic is none"),
+        ("uneven", "has 2 processes and .* has 1, .* same number on every host$"),
+        ("rails", "process 1 .* cannot reach mlx5_0:1 of process 2: bond3 has no route"),
+        ("efa_without_libfabric", "libfabric.so.1 could not be loaded.*EFA installer"),
+    ],
+)
+def test_without_a_transport_each_host_is_a_world_that_keeps_the_kernels(seen, name, words):
+    processes = seen[name]
+    assert [process["world"] for process in processes] == [[0, 1], [0, 1], [2]]
+    # Whose id each was given, its PE, and the size of its world.
+    assert [process["pe"] for process in processes] == [[0, 0, 2], [0, 1, 2], [2, 0, 1]]
+    assert variable(processes, "REMOTE_TRANSPORT") == ["none"] * 3
+    assert variable(processes, "IB_ENABLE_IBGDA") == ["0"] * 3
+    assert agreed(processes, "domains") == [[0, 1], [2]]
+    assert re.search(words, agreed(processes, "obstacle"))
+    for process in processes:
+        assert (process["status"], "is_attached" in process) == (None, False)
+
+
+def test_separate_worlds_never_use_nvshmems_puts_even_for_smaller_domains(seen):
+    assert agreed(seen["no_nics"], "later_domains") == [[0], [1], [2]]
+    assert agreed(seen["no_nics"], "later_obstacle") == agreed(seen["no_nics"], "obstacle")
+
+
+def test_naming_a_nic_makes_a_missing_route_a_warning(seen):
+    assert agreed(seen["rails_overruled"], "world") == [0, 1, 2]
+    assert warns(seen["rails_overruled"][0], "bond3 has no route")
+
+
+def test_efa_goes_through_libfabric(seen):
+    processes = seen["efa"]
+    assert variable(processes, "REMOTE_TRANSPORT") == ["libfabric"] * 3
+    assert variable(processes, "LIBFABRIC_PROVIDER") == ["efa"] * 3
+    assert (agreed(processes, "world"), agreed(processes, "obstacle")) == ([0, 1, 2], "")
+
+
+def test_nccls_settings_are_followed(seen):
+    processes = seen["nccl"]
+    assert variable(processes, "IB_TRAFFIC_CLASS") == ["106"] * 3
+    assert variable(processes, "HCA_LIST") == ["mlx5_bond_2:1", "mlx5_bond_2:1", "mlx5_0:1"]
+    assert variable(processes, "BOOTSTRAP_UID_SOCK_IFNAME") == ["eth"] * 3
+    assert "traffic_class is 106, as NCCL_IB_TC sets it." in processes[0]["status"]["notes"]
+    assert agreed(processes, "warnings") == []
+
+
+def test_nvshmem_finds_its_peers_the_way_that_jax_did(seen):
+    expected = ["=to_192.0.2.1", "=to_192.0.2.0", "=to_192.0.2.0"]
+    assert variable(seen["defaults"], "BOOTSTRAP_UID_SOCK_IFNAME") == expected
+    assert variable(seen["no_nics"], "BOOTSTRAP_UID_SOCK_IFNAME") == [*expected[:2], "lo"]
+
+
+def test_one_fabric_is_tried_first_and_then_needs_no_nic(seen):
+    processes = seen["one_fabric"]
+    assert [process["imported"] for process in processes] == [[2], [2], [1]]
+    assert variable(processes, "REMOTE_TRANSPORT") == ["none"] * 3
+    assert variable(processes, "IB_ENABLE_IBGDA") == ["0"] * 3
+    assert (agreed(processes, "domains"), agreed(processes, "warnings")) == ([[0, 1, 2]], [])
+    assert not agreed(processes, "holds_fabric_memory")
+
+
+@pytest.mark.parametrize(
+    ("name", "words"), [("no_imex", "NOT_PERMITTED"), ("no_import", "process 2: it gave NOT_READY")]
+)
+def test_a_fabric_that_shares_no_memory_gives_way_to_the_nics(seen, name, words):
+    processes = seen[name]
+    assert variable(processes, "DISABLE_MNNVL") == ["1"] * 3
+    assert (agreed(processes, "domains"), agreed(processes, "obstacle")) == ([[0, 1], [2]], "")
+    assert all(warns(process, f"{words}.*nvidia-imex") for process in processes)
+    assert not agreed(processes, "holds_fabric_memory")
+
+
+def test_a_container_for_each_gpu_is_named_and_uses_the_nics(seen):
+    assert all(warns(process, "pod0 and pod1 are containers") for process in seen["containers"])
+    assert agreed(seen["containers"], "obstacle") == ""
+
+
+def test_a_failed_start_is_a_fallback_that_waits_for_no_timeout(seen):
+    processes = seen["failed_start"]
+    assert re.search(
+        "on process 1: .*did not start.*JAX_EP_NIC=none", agreed(processes, "fallback")
+    )
+    assert max(process["seconds"] for process in processes) < 30
+    assert agreed(processes, "status") is None
+
+
+def test_a_start_that_only_stalls_is_an_error(seen):
+    assert "process 0: NVSHMEM did not return within" in agreed(seen["stalled_start"], "error")
+
+
+def test_too_little_memory_is_an_error_after_which_less_can_be_asked_for(seen):
+    processes = seen["little_memory"]
+    words = r"1536 MiB free .* 3 process\(es\) need 1539 MiB.*workspace_bytes"
+    assert re.search(words, agreed(processes, "first_error"))
+    assert not agreed(processes, "had_started")
+    assert agreed(processes, "domains") == [[0, 1, 2]]
+    assert agreed(processes, "has_restarted")  # From the heap, with nothing else free.

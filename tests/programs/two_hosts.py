@@ -4,30 +4,77 @@ The GPU and NVSHMEM's start are stand-ins. The libraries, the plugin and the hoo
 """
 
 import _ctypes
+import dataclasses
 import json
 import os
+import pathlib
 import sys
+import threading
+import time
 import warnings
 
 import jax
 
 import jax_ep
 from jax_ep import launch
-from jax_ep.network import sysfs
-from jax_ep.runtime import bootstrap, native, nvshmem, rdma, session, topology
+from jax_ep.network import routes, sysfs, system, worlds
+from jax_ep.runtime import bootstrap, fabric, native, nvshmem, rdma, session, steps
 from tests.network import mlx5
+
+find_obstacle = worlds.find_obstacle
+
+
+def pretend_host(host, place):
+    """Three processes cannot be spread evenly over two hosts, which only some rounds mind."""
+    process, name = jax.process_index(), place.get("boot_id", host)
+    identity = {"host": name, "hostname": place.get("hostname", name)}
+    sysfs.DEFAULT_ROOT, sysfs.SYSTEM_ROOT = host, pathlib.Path(host)
+    os.environ.update(place.get("environment", {}))
+    bootstrap._identify_host = lambda: identity | {"namespace": place.get("namespace", process)}
+    fabric.find = lambda _: place.get("fabric", "")
+    system.inspect = lambda *_, **__: system.System(**place.get("system", {}))
+    routes.source_toward = lambda _: f"192.0.2.{process}"
+    routes.interface_toward = lambda address: f"to_{address}"
+    routes.lacks_route = lambda *_: place.get("lacks_route", False)
+    worlds.find_obstacle = find_obstacle if place.get("minds_hosts") else lambda _: None
+
+
+def pretend_driver(seen, place):
+    def fail_if(key):
+        if key in place:
+            raise RuntimeError(place[key])
+
+    def export(_):
+        fail_if("export_error")
+        seen["holds_fabric_memory"] = True
+        return bytes([jax.process_index()])
+
+    def import_(_, handle):
+        fail_if("import_error")
+        seen.setdefault("imported", []).extend(handle)
+
+    extension = native.extension()
+    extension.export_fabric_memory, extension.import_fabric_memory = export, import_
+    extension.release_fabric_memory = lambda _: seen.update(holds_fabric_memory=False)
+    extension.supports_dma_buf = lambda _: True
+    extension.free_bytes = lambda _: place.get("free_mib", 1 << 20) << 20
 
 
 def start(firmware, seen, host, settings, starts_ibgda=True, port=0xC000, refuse=(0, 0), **place):
-    extension, process = native.extension(), jax.process_index()
-    sysfs.DEFAULT_ROOT, plugins = host, []
-    bootstrap._identify_host = lambda: {"host": host, "namespace": place.get("namespace", process)}
-    bootstrap._is_started, rdma._prepared = False, None
-    session._session = None
+    extension, process, plugins = native.extension(), jax.process_index(), []
+    pretend_host(host, place)
+    pretend_driver(seen, place)
+    bootstrap._startup, bootstrap._heap_bytes, bootstrap._is_stranded = None, 0, False
+    session._session, rdma._prepared, steps._PATIENCE_S = None, None, 0.1
     session._has_nvidia_gpu = lambda: True
 
-    def start_nvshmem(*_):
+    def start_nvshmem(_, unique_id, pe, num_pes):
         seen["variables"] = {k: v for k, v in os.environ.items() if k.startswith("NVSHMEM_")}
+        seen["pe"] = [*unique_id, pe, num_pes]
+        if place.get("start") == "fails":
+            raise RuntimeError("NVSHMEM found its peers but did not start on this GPU")
+        if place.get("start") == "hangs":
+            threading.Event().wait()
         if os.environ.get("NVSHMEM_IB_ENABLE_IBGDA") == "1" and firmware:
             firmware.refuse(*refuse)
             plugins.append(mlx5.Plugin(nvshmem.load().ibgda_plugin))
@@ -37,32 +84,51 @@ def start(firmware, seen, host, settings, starts_ibgda=True, port=0xC000, refuse
                 for _ in range(int(os.environ["NVSHMEM_IBGDA_NUM_RC_PER_PE"])):
                     plugins[0].connect(peer, port)
 
+    def connect(_, process, world, *sizes):
+        seen["world"] = world
+        return place.get("maps", [process])
+
     def handshake(_, peers, by_network, word, listen_ns):
         seen.setdefault("greeted_by_network" if by_network else "greeted_by_mapping", peers)
         lost = place.get("lost_by_network" if by_network else "lost_by_mapping", [])
         return [peer for peer in peers if listen_ns and peer not in lost]
 
-    extension.describe_device = lambda _: (bytes([process]), place.get("gpu", "0:00:00.0"), 132)
-    extension.unique_id = lambda: b"id"
+    uuid = bytes([place.get("uuid", process)])
+    extension.describe_device = lambda _: (uuid, place.get("gpu", "0:00:00.0"), 132)
+    extension.unique_id = lambda: bytes([process])
     extension.start_nvshmem = start_nvshmem
-    extension.connect = lambda *_: place.get("maps", [process])
+    extension.connect = connect
     extension.disconnect = lambda *_: seen.setdefault("is_disconnected", True)
     extension.attach_network = lambda _: seen.setdefault("is_attached", True)
     extension.built_nvshmem_version = lambda: place.get("built_with", "3.99.0")
     extension.handshake = handshake
-    topology._find_fabric = lambda _: place.get("fabric", "")
     nvshmem.name_version = lambda version: place.get("nvshmem", "3.x")
     num_earlier = len(firmware.commands(mlx5.CONNECT)) if firmware else 0
-    jax_ep.initialize(jax_ep.Config(timeout_s=60, **settings))
+    began = time.monotonic()
+    config = jax_ep.Config(**{"timeout_s": 60} | settings)
+    if "first_try" in place:
+        try:
+            jax_ep.initialize(dataclasses.replace(config, **place["first_try"]))
+        except jax_ep.CommunicationError as error:
+            seen["first_error"], seen["had_started"] = str(error), "pe" in seen
+    jax_ep.initialize(config)
     commands = firmware.commands(mlx5.CONNECT)[num_earlier:] if firmware else []
     seen["ports"] = [mlx5.field(command, 82) for command in commands]
     seen["status"] = jax_ep.rdma_status()
     seen["domains"] = jax_ep.nvlink_domains()
-    connection = session.current().connection
+    if (connection := session.current().connection) is None:
+        seen["fallback"], seen["seconds"] = session.current().obstacle, time.monotonic() - began
+        return
     seen["obstacle"], seen["sms"] = connection.topology.network_obstacle, connection.network_sms
     if later := place.get("later"):
         jax_ep.initialize(jax_ep.Config(**settings | later))
         seen["later_domains"] = jax_ep.nvlink_domains()
+        seen["later_obstacle"] = session.current().connection.topology.network_obstacle
+    if place.get("restarts"):
+        jax_ep.shutdown()
+        place["free_mib"] = 0
+        jax_ep.initialize(config)
+        seen["has_restarted"] = session.current().connection is not None
 
     jax_ep.initialize(jax_ep.Config(timeout_s=61, **settings))
     try:

@@ -12,6 +12,7 @@ namespace {
 
 std::atomic<Launcher* (*)(cudaStream_t)> new_launcher;
 cudaError_t (*find_kernel)(cudaFunction_t*);
+std::string loaded_path;
 
 // Libraries stay loaded for good.
 template <class Function>
@@ -32,6 +33,7 @@ void check_loaded() {
 
 void load(const std::string& path) {
   if (new_launcher != nullptr) return;
+  loaded_path = path;
   find_kernel = find<decltype(find_kernel)>(path.c_str(), "jax_ep_find_kernel");
   new_launcher = find<Launcher* (*)(cudaStream_t)>(path.c_str(), "jax_ep_new_launcher");
 }
@@ -46,6 +48,12 @@ void* module() {
     throw std::runtime_error("cuFuncGetModule failed with status " + std::to_string(status));
   }
   return module;
+}
+
+void prepare() {
+  check_loaded();
+  check_cuda(find<cudaError_t (*)()>(loaded_path.c_str(), "jax_ep_prepare_network")(),
+             "preparing the kernels that span NVLink domains");
 }
 
 std::unique_ptr<Launcher> launcher(cudaStream_t stream) {

@@ -17,6 +17,9 @@ void load(const std::string& path);
 // The CUmodule of its kernels on the current GPU. Throws if they were not built for that GPU.
 void* module();
 
+// Fits NVSHMEM's library to the current GPU. The tests' libraries need no such step.
+void prepare();
+
 std::unique_ptr<Launcher> launcher(cudaStream_t stream);
 
 }  // namespace jax_ep::network_library

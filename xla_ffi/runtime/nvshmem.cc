@@ -66,13 +66,13 @@ std::string unique_id() {
   return {reinterpret_cast<const char*>(&id), sizeof id};
 }
 
-void start(const std::string& unique_id, int process, int num_processes) {
+void start(const std::string& unique_id, int pe, int num_pes) {
   // NVSHMEM is handed a pointer to it, and does not say for how long it keeps that.
   static nvshmemx_uniqueid_t id;
   if (unique_id.size() != sizeof id) throw std::invalid_argument("not an NVSHMEM unique id");
   memcpy(&id, unique_id.data(), sizeof id);
   nvshmemx_init_attr_t attributes = NVSHMEMX_INIT_ATTR_INITIALIZER;
-  check(JAX_EP_NVSHMEM(nvshmemx_set_attr_uniqueid_args)(process, num_processes, &id, &attributes),
+  check(JAX_EP_NVSHMEM(nvshmemx_set_attr_uniqueid_args)(pe, num_pes, &id, &attributes),
         "accept the unique id");
   check(JAX_EP_NVSHMEM(nvshmemx_hostlib_init_attr)(NVSHMEMX_INIT_WITH_UNIQUEID, &attributes),
         "start");
@@ -81,7 +81,8 @@ void start(const std::string& unique_id, int process, int num_processes) {
   }
 }
 
-std::vector<char*> allocate(int process, int num_processes, int64_t num_workspace_bytes) {
+std::vector<char*> allocate(int process, const std::vector<int>& world, int num_processes,
+                            int64_t num_workspace_bytes) {
   void* own = JAX_EP_NVSHMEM(nvshmem_align)(kStagingAlignment, num_workspace_bytes);
   if (own == nullptr) {
     throw std::runtime_error(
@@ -89,10 +90,10 @@ std::vector<char*> allocate(int process, int num_processes, int64_t num_workspac
         " bytes, which lies outside XLA's memory pool. Lower workspace_bytes or "
         "XLA_PYTHON_CLIENT_MEM_FRACTION");
   }
-  std::vector<char*> workspaces;
-  for (int peer = 0; peer < num_processes; ++peer) {
-    void* mapped = peer == process ? own : JAX_EP_NVSHMEM(nvshmem_ptr)(own, peer);
-    workspaces.push_back(static_cast<char*>(mapped));
+  std::vector<char*> workspaces(num_processes);
+  for (size_t pe = 0; pe < world.size(); ++pe) {
+    void* mapped = world[pe] == process ? own : JAX_EP_NVSHMEM(nvshmem_ptr)(own, pe);
+    workspaces.at(world[pe]) = static_cast<char*>(mapped);
   }
   return workspaces;
 }

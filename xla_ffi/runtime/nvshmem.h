@@ -20,13 +20,14 @@ std::string path();
 
 std::string unique_id();
 
-// Joins the other processes, on the current GPU. It is never stopped: with 3.4.5, a process that
-// has started it twice crashes at exit.
-void start(const std::string& unique_id, int process, int num_processes);
+// Joins the other PEs of a world, on the current GPU. It is never stopped: with 3.4.5, a process
+// that has started it twice crashes at exit.
+void start(const std::string& unique_id, int pe, int num_pes);
 
-// Allocates a workspace in each process. Returns where each is mapped here, or null where that
-// takes a network.
-std::vector<char*> allocate(int process, int num_processes, int64_t num_workspace_bytes);
+// Allocates a workspace in each process of the world, which lists them in the order of their PEs.
+// Returns where each of the job's is mapped here, or null where it is not.
+std::vector<char*> allocate(int process, const std::vector<int>& world, int num_processes,
+                            int64_t num_workspace_bytes);
 
 // Lets the kernels of a CUmodule call NVSHMEM, from now on.
 void attach(void* module);
