@@ -11,7 +11,16 @@ from jax_ep.network.advice import Finding
 from jax_ep.network.nics import Nic, find_nics
 from jax_ep.network.sysfs import Sysfs
 from jax_ep.network.system import System
-from jax_ep.runtime import addressing, environment, nic_choice, nvshmem, rdma, rdma_plan, transport
+from jax_ep.runtime import (
+    addressing,
+    environment,
+    nic_choice,
+    nvshmem,
+    rdma,
+    rdma_plan,
+    sockets,
+    transport,
+)
 from jax_ep.runtime.config import Config, findings_in_environment
 from jax_ep.runtime.errors import SetupWarning
 from jax_ep.runtime.rdma_plan import Link, RdmaPlan
@@ -26,10 +35,10 @@ def gather(tree: Sysfs, num_local_gpus: int | None) -> dict[str, Any]:
     ranks = gpus.local_ranks(tree, found, num_local_gpus)
     choice = nic_choice.choose(config, nics, [gpu.place for gpu in ranks])
     picks, links = choice.picks, [Link.of("this host", nic) for nic in choice.picks]
-    plans = []
+    plans, notes = [], [*sockets.notes(), *choice.notes]
     for rank, nic in enumerate(picks):
         addressing.check_fits(config, nic)
-        plans.append(rdma_plan.make_plan(config, nic, links, rank, choice.notes))
+        plans.append(rdma_plan.make_plan(config, nic, links, rank, notes))
     tree.notes += [note for plan in plans for note in plan.notes]
     host = transport.inspect_system(tree, plans[0], ordinal=0)
 
@@ -42,7 +51,7 @@ def gather(tree: Sysfs, num_local_gpus: int | None) -> dict[str, Any]:
     misfits = list(software.misfits(installed, found, uses_ibgda=plans[0].ibgda))
     uses_fabric = config.nvlink_domain != "host" and any(gpu.fabric for gpu in ranks)
     uses_fabric &= not environment.is_on("NVSHMEM_DISABLE_MNNVL")
-    variables = nvshmem.variables(version, plans[0], uses_fabric=uses_fabric)
+    variables = nvshmem.variables(version, plans[0], uses_fabric=uses_fabric) | sockets.choose([])
     findings = [
         *misfits,
         *findings_in_environment(config),

@@ -123,9 +123,8 @@ def _start_nvshmem(config: Config, peers: list[dict[str, Any]]) -> startup.Start
 def _check_room(config: Config, num_sharers: int) -> None:
     """Collective. NVSHMEM ends the process when its heap cannot grow."""
     # Without VMM the heap never grows, and NVSHMEM reports a shortage itself.
-    grows = config.workspace_bytes > _heap_bytes and not environment.is_on(
-        "NVSHMEM_DISABLE_CUDA_VMM"
-    )
+    is_fixed = environment.is_on("NVSHMEM_DISABLE_CUDA_VMM")
+    grows = config.workspace_bytes > _heap_bytes and not is_fixed
     needed = num_sharers * (config.workspace_bytes + nvshmem.HEAP_STEP_BYTES)
     ordinal = native.ordinal()
 

@@ -143,7 +143,7 @@ def variables(
 
 def _rdma_variables(plan: RdmaPlan) -> dict[str, str]:
     result = as_nvshmem_variables(vars(plan.config) | vars(plan))
-    if plan.proxy != "ibrc" or environment.users(TRANSPORT):
+    if plan.proxy != "ibrc" or TRANSPORT in os.environ:  # NVSHMEM takes an empty one as none.
         result[TRANSPORT] = plan.proxy
     if plan.named_nic:
         result |= {"NVSHMEM_HCA_LIST": plan.named_nic.name, HEEDS_NICS: "1"}

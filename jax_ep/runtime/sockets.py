@@ -47,6 +47,12 @@ def choose(addresses: Sequence[str] | None) -> dict[str, str]:
             # Without the =, eth1 would match eth10 too.
             interface, family = f"={name}", family or "AF_INET6" * (parsed.version == 6)
             break
-    return {
-        name: value for name, value in {_INTERFACE: interface, _FAMILY: family}.items() if value
-    }
+    chosen = {_INTERFACE: interface, _FAMILY: family}
+    return {name: value for name, value in chosen.items() if value}
+
+
+def notes() -> list[str]:
+    """Says so if `choose` follows NCCL between hosts."""
+    if environment.users(_INTERFACE) or not (names := nccl.setting("NCCL_SOCKET_IFNAME")):
+        return []
+    return [f"NVSHMEM finds its peers through {names}, as NCCL_SOCKET_IFNAME sets it."]

@@ -29,6 +29,15 @@ from jax_ep.runtime.native import KernelsUnavailable
 from jax_ep.runtime.rdma_plan import Link, RdmaPlan
 from jax_ep.runtime.steps import StepFailed, on_all_processes
 
+_NIC_ADVICE = (
+    "`python -m jax_ep doctor` checks a host, and each NIC must reach all others, also on other "
+    "rails. With JAX_EP_NIC=none, groups within an NVLink domain keep the kernels"
+)
+_PEER_ADVICE = (
+    "A host's GPUs need peer access to each other, and its processes must share /tmp. "
+    "NVSHMEM_DEBUG=INFO gives the cause"
+)
+
 _logger = logging.getLogger("jax_ep")
 
 Peers = Sequence[dict[str, Any]]
@@ -110,11 +119,8 @@ def start(startup: Startup) -> None:
             config,
         )
     except StepFailed as error:
-        advice = (
-            ". `python -m jax_ep doctor` checks a host, and each NIC must reach all others, also "
-            "on other rails. With JAX_EP_NIC=none, groups within an NVLink domain keep the kernels"
-        )
-        raise KernelsUnavailable(f"{error}{advice if startup.uses_nics else ''}") from None
+        advice = _NIC_ADVICE if startup.uses_nics else _PEER_ADVICE
+        raise KernelsUnavailable(f"{error}. {advice}") from None
 
 
 def _plan_network(
@@ -147,7 +153,7 @@ def _plan_rdma(config: Config, peers: Peers, tree: sysfs.Sysfs) -> tuple[RdmaPla
         if peer["host"] == host
     }
     nic = None
-    notes: list[str] = []
+    notes = sockets.notes()
 
     def choose() -> dict[str, Any]:
         nonlocal nic

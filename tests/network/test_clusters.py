@@ -29,6 +29,7 @@ def variable(report, name):
     [
         ({}, "0", None, False),
         ({"JAX_EP_IBGDA": "off"}, "0", None, False),
+        ({TRANSPORT: ""}, "0", "ibrc", False),
         ({RELAXED: "1"}, "1", "none", False),
         ({RELAXED: "1", "JAX_EP_IBGDA": "off"}, "0", None, True),
         ({RELAXED: "true", TRANSPORT: "IBRC"}, "0", "ibrc", True),
@@ -89,6 +90,12 @@ def test_nccls_variables_count_below_nvshmems_and_ours(host, doctor, nccls, nvsh
         report = doctor(**variables)
         assert (variable(report, nvshmems), warned(report)) == (value, [])
         assert (f"as {nccls} sets it" in str(report["notes"])) == (name == nccls)
+
+
+def test_it_says_when_it_takes_nccls_socket_interface(doctor):
+    report = doctor(NCCL_SOCKET_IFNAME="^lo,docker")
+    assert variable(report, "BOOTSTRAP_UID_SOCK_IFNAME") == "^lo,docker"
+    assert "as NCCL_SOCKET_IFNAME sets it" in str(report["notes"])
 
 
 def test_nccls_files_count_below_its_variables(host, doctor):

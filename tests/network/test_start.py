@@ -92,7 +92,7 @@ def seen(mock_mlx5, tmp_path_factory):
         "no_import": job(*hosts_map[:2], {"import_error": "it gave NOT_READY"}, fabric="rack/1"),
         "containers": job({"hostname": "pod0"}, {"hostname": "pod1"}, {}, minds_hosts=True),
         "failed_start": job({"start": "hangs"}, {"start": "fails"}, {}),
-        "stalled_start": job({"start": "hangs"}, {}, {}, settings={"timeout_s": 3}),
+        "stalled_start": job(start="hangs", settings={"timeout_s": 3}),
         "little_memory": job(
             **one_host,
             uuid=0,
@@ -354,7 +354,7 @@ def test_a_failed_start_is_a_fallback_that_waits_for_no_timeout(seen):
 
 
 def test_a_start_that_only_stalls_is_an_error(seen):
-    assert "process 0: NVSHMEM did not return within" in agreed(seen["stalled_start"], "error")
+    assert "process 2: NVSHMEM did not return within" in agreed(seen["stalled_start"], "error")
 
 
 def test_too_little_memory_is_an_error_after_which_less_can_be_asked_for(seen):

@@ -139,6 +139,9 @@ def start(firmware, seen, host, settings, starts_ibgda=True, port=0xC000, refuse
 
 def main(mock, rounds):
     """Each round starts afresh, to save starting a job for each."""
+    for name in [name for name in os.environ if name.startswith("NCCL_")]:
+        del os.environ[name]
+    os.environ["NCCL_CONF_FILE"] = os.devnull
     firmware, results, environment = None, [], dict(os.environ)
     for scenarios in rounds:
         scenario, seen = scenarios[jax.process_index()], {}
