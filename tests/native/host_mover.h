@@ -88,14 +88,23 @@ class HostMover {
       const auto values = load(row);
       for (size_t j = 0; j < sums.size(); ++j) sums[j] += weight * values[j];
     };
+    const Batch::OwnSum own = view.has_own_sums ? batch.own_sums[run] : Batch::OwnSum{};
     for (int i = batch.run(run).begin;; ++i) {
-      if (i == batch.own_sums[run].ends) {
+      if (i == own.ends) {
         store(own_sum.data(), sums);
-        sums.assign(sums.size(), -0.0f);
+        sums.assign(sums.size(), 0);
       }
-      if (i == batch.own_sums[run].joins) add(own_sum.data(), 1);
+      if (i == own.joins) add(own_sum.data(), 1);
       if (i == batch.run(run).end) break;
-      if (batch.links[i].leads_somewhere()) add(view[batch.links[i]], batch.links[i].weight());
+      const Link link = batch.links[i];
+      if (i == own.lone) {
+        auto row = load(view[link]);
+        for (auto& value : row) value *= link.weight();
+        store(own_sum.data(), row);
+        add(own_sum.data(), 1);
+      } else if (link.leads_somewhere()) {
+        add(view[link], link.weight());
+      }
     }
     store(view.hubs[batch.hubs[run]], sums);
   }

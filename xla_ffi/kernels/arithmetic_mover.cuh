@@ -23,23 +23,9 @@ class ArithmeticMover {
     TileSequence</*kReadsHub=*/false, LinkRows> sequence(batch, view, tiling, {view});
     reader_.start(sequence);
     for (int run = 0; run < batch.num_runs; ++run) {
-      const Span links = batch.run(run);
-      const Batch::OwnSum own = batch.own_sums[run];
+      const Batch::OwnSum own = view.has_own_sums ? batch.own_sums[run] : Batch::OwnSum{};
       for (int offset = 0; offset < tiling.row_bytes; offset += tiling.tile_bytes) {
-        const int num_bytes = tiling.bytes_at(offset);
-        Wide sums[kUnits] = {};
-        Tile own_sum;
-#pragma unroll 1
-        for (int i = links.begin;; ++i) {
-          if (i == own.ends) own_sum = set_aside(sums);
-          if (i == own.joins) add_weighted(sums, own_sum, 1);
-          if (i == links.end) break;
-          const Link link = batch.links[i];
-          if (!link.leads_somewhere()) continue;
-          add_weighted(sums, reader_.read(sequence, view[link] + offset, num_bytes), link.weight());
-        }
-        store(view.hubs[batch.hubs[run]] + offset, num_bytes, view.hubs_are_staged,
-              [&](int i) { return sums[i].narrow(); });
+        sum_tile(sequence, batch, view, run, own, offset, tiling.bytes_at(offset));
       }
     }
   }
@@ -99,6 +85,52 @@ class ArithmeticMover {
     __device__ const char* operator[](Link link) const { return dots[link]; }
   };
 
+  // One loop takes all three steps, so that its reads and its stores are inlined once.
+  template <class Sequence>
+  __device__ void sum_tile(Sequence& sequence, const Batch& batch, const View& view, int run,
+                           Batch::OwnSum own, int offset, int num_bytes) {
+    enum { kOwnRows, kBeforeOwnSum, kRest };
+    const Span links = batch.run(run);
+    char* hub = view.hubs[batch.hubs[run]] + offset;
+    Wide sums[kUnits] = {};
+#pragma unroll 1
+    for (int i = links.begin, step = own.ends == own.kNone ? kRest : kOwnRows;;) {
+      for (const int end = step == kRest      ? links.end
+                           : step == kOwnRows ? own.ends
+                                              : own.joins;
+           i < end; ++i) {
+        const Link link = batch.links[i];
+        if (!link.leads_somewhere()) continue;
+        Tile tile = reader_.read(sequence, view[link] + offset, num_bytes);
+        if (i == own.lone) {
+#pragma unroll
+          for (Unit& unit : tile.units) unit = times(unit, link.weight());
+        }
+        add_weighted(sums, tile, i == own.lone ? 1 : link.weight());
+      }
+      // With too few registers for two sums, the own one waits in the hub, where each lane reads
+      // back only what it wrote. It need not if it is one of the first two terms, which commute.
+      const bool waits = own.joins > own.ends + 1;
+      if (step == kRest || (step == kOwnRows && waits)) {
+        store(hub, num_bytes, view.hubs_are_staged || step != kRest,
+              [&](int unit) { return sums[unit].narrow(); });
+        if (step == kRest) return;
+      }
+      Tile own_sum;
+      if (step == kBeforeOwnSum) {
+        own_sum.load(hub, num_bytes);
+      } else {
+#pragma unroll
+        for (int unit = 0; unit < kUnits; ++unit) {
+          own_sum.units[unit] = sums[unit].narrow();
+          sums[unit] = {};
+        }
+      }
+      step = step == kOwnRows && waits ? kBeforeOwnSum : kRest;
+      if (step == kRest) add_weighted(sums, own_sum, 1);
+    }
+  }
+
   static __device__ void add_weighted(Wide (&sums)[kUnits], const Tile& tile, float weight) {
 #pragma unroll
     for (int i = 0; i < kUnits; ++i) {
@@ -108,17 +140,6 @@ class ArithmeticMover {
         sums[i].values[j] = fma(typename Wide::Wide{weight}, wide.values[j], sums[i].values[j]);
       }
     }
-  }
-
-  static __device__ Tile set_aside(Wide (&sums)[kUnits]) {
-    Tile rounded;
-#pragma unroll
-    for (int i = 0; i < kUnits; ++i) {
-      rounded.units[i] = sums[i].narrow();
-#pragma unroll
-      for (int j = 0; j < Wide::kCount; ++j) sums[i].values[j] = -0.0f;
-    }
-    return rounded;
   }
 
   static __device__ Unit times(Unit unit, float weight) {

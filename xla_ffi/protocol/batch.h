@@ -3,7 +3,7 @@
 // which all lanes call together:
 //
 //   copy(batch, view)                    each link's row = its hub
-//   reduce(batch, view)                  each hub = the sum of weight * row; see `order_terms`
+//   reduce(batch, view)                  each hub = the sum of weight * row over its links
 //   scale(batch, view, dots)             each link's row = weight * its hub; and the dot products
 //   quantize(batch, view, scales, wire)  each link's row and scales = its hub in FP8
 //   restore(batch, view, scales, wire)   each link's row = its FP8 hub times the hub's scales
@@ -48,12 +48,15 @@ class alignas(8) Link {
 // Some tokens' links. The links of one token form a run, and share a hub: the token's own row.
 struct Batch {
   static constexpr int kMaxLinks = kMaxTopK;
-  static constexpr uint8_t kNever = 0xff;
 
-  // Positions among the links, from `order_terms`.
+  // Where a run's rows are rounded before they are added to its staged sums. See `set_rows_apart`.
+  // These are positions among the links.
   struct OwnSum {
-    uint8_t ends;  // Here the sum of the rows is rounded and set aside, and a new sum starts at -0.
-    uint8_t joins;  // Here it is added to that.
+    static constexpr uint8_t kNone = 0xff;
+
+    uint8_t lone = kNone;   // The run's only row.
+    uint8_t ends = kNone;   // Or else the rows come first and end here, and a new sum starts,
+    uint8_t joins = kNone;  // to which theirs is added here.
   };
 
   Link links[kMaxLinks];
@@ -63,7 +66,7 @@ struct Batch {
   };
   uint8_t entries[kMaxLinks];  // By link, counted from `first_entry`.
   uint8_t run_starts[kMaxLinks + 1];
-  OwnSum own_sums[kMaxLinks];  // By run.
+  OwnSum own_sums[kMaxLinks];  // By run, if `View::has_own_sums`.
   int num_runs;
   int first_entry;
 
@@ -85,6 +88,7 @@ struct View {
   Rows hubs, rows, staged;
   int num_bytes;  // Of each row; in FP8, of the narrower side.
   bool hubs_are_staged;
+  bool has_own_sums = false;
 
   // The widest access, up to 16 bytes, that suits every row. Staged rows start on 16 bytes.
   JAX_EP_WORKER int alignment() const {
@@ -163,30 +167,34 @@ JAX_EP_WORKER void for_each_batch(Batch& batch, Span tokens, int top_k, LinkOf l
   }
 }
 
-// Prepares a batch for `reduce`, such that a token's bits do not depend on which rank adds it up.
-//
-// Any other rank would get our rows as one rounded partial sum, in the place of the first of them.
-// So where a run has staged sums too, its rows move to the front, to be summed and rounded apart.
-// The sum of sums starts at -0, which unlike +0 leaves a lone term as it is.
-JAX_EP_WORKER void order_terms(Batch& batch) {
+// Prepares a batch for a `reduce` that adds rows to other ranks' partial sums, such that a token's
+// bits do not depend on which rank that is. Any other would get our rows as one rounded sum, in the
+// place of the first of them. So several rows move to the front of their run, to be summed apart.
+JAX_EP_WORKER void set_rows_apart(Batch& batch) {
   JAX_EP_ROLLED
   for (int run = Warp::lane(); run < batch.num_runs; run += Warp::kLanes) {
     const Span links = batch.run(run);
-    int rows_end = links.begin, num_before_rows = 0;
-    bool has_staged = false;
+    int num_rows = 0, first_row = 0;
     JAX_EP_ROLLED
-    for (int i = links.begin; i < links.end; ++i) {
-      const Link link = batch.links[i];
-      has_staged |= link.is_staged();
-      if (!link.is_row()) continue;
-      if (rows_end == links.begin) num_before_rows = i - links.begin;
-      JAX_EP_ROLLED
-      for (int j = i; j > rows_end; --j) batch.links[j] = batch.links[j - 1];
-      batch.links[rows_end++] = link;
+    for (int i = links.end - 1; i >= links.begin; --i) {
+      if (!batch.links[i].is_row()) continue;
+      ++num_rows;
+      first_row = i;
     }
-    Batch::OwnSum own{Batch::kNever, Batch::kNever};
-    if (has_staged) own.ends = rows_end;
-    if (has_staged && rows_end > links.begin) own.joins = rows_end + num_before_rows;
+    Batch::OwnSum own;
+    if (num_rows == 1) own.lone = first_row;
+    if (num_rows > 1) {
+      own.ends = links.begin + num_rows;
+      own.joins = first_row + num_rows;
+      JAX_EP_ROLLED
+      for (int i = first_row, place = links.begin; place < own.ends; ++i) {
+        const Link link = batch.links[i];
+        if (!link.is_row()) continue;
+        JAX_EP_ROLLED
+        for (int j = i; j > place; --j) batch.links[j] = batch.links[j - 1];
+        batch.links[place++] = link;
+      }
+    }
     batch.own_sums[run] = own;
   }
   Warp::sync();  // Every lane reads every run.

@@ -165,7 +165,7 @@ class Combiner {
           [&](int token, int k) { return link_of(sum, token, k); },
           [&](int token, int k) { return hub_of(sum, token, k); },
           [&] {
-            order_terms(batch_);
+            if (adds_partial_sums(sum)) set_rows_apart(batch_);
             if (await_once()) mover_.reduce(batch_, view_of(sum));
           });
     }
@@ -178,8 +178,12 @@ class Combiner {
     return sum.stage == Stage::kFinish || (sends(sum) && uses_gateways());
   }
 
+  JAX_EP_WORKER bool adds_partial_sums(const Sum& sum) const {
+    return reads_inbox(sum) && group_.size > 1;
+  }
+
   JAX_EP_WORKER bool await_terms(const Sum& sum) {
-    if (!reads_inbox(sum) || group_.size == 1) return true;
+    if (!adds_partial_sums(sum)) return true;
     const int num_flags = sends(sum) ? pass_.num_parts : 1;
     if (!worker_.await_near(sum.flag, /*and_self=*/false, num_flags)) return false;
     if (group_.spans_domains() && sum.stage == Stage::kFinish) {
@@ -204,8 +208,12 @@ class Combiner {
     const Rows hubs = sum.stage == Stage::kFinish ? Rows{args_.tokens, args_.row_bytes}
                       : sends(sum)                ? staging_.landing(sum.home, sum.chunk)
                                                   : inbox;
-    return {hubs.from_byte(first), rows.from_byte(first), inbox.from_byte(first),
-            sum.columns.size(), /*hubs_are_staged=*/sum.stage != Stage::kFinish};
+    return {hubs.from_byte(first),
+            rows.from_byte(first),
+            inbox.from_byte(first),
+            sum.columns.size(),
+            /*hubs_are_staged=*/sum.stage != Stage::kFinish,
+            adds_partial_sums(sum)};
   }
 
   JAX_EP_WORKER int hub_of(const Sum& sum, int token, int k) const {
