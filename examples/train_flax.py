@@ -95,7 +95,7 @@ class MoEBlock(nnx.Module):
         num_experts, dtype = self.config.num_experts, self.config.expert_dtype
         expert_ids, weights = route(x @ self.router[...], self.bias[...], self.config)
         params = (self.routed_in[...].astype(dtype), self.routed_out[...].astype(dtype))
-        routed = jax_ep.moe(
+        routed, load = jax_ep.moe(
             x.astype(dtype),
             expert_ids,
             weights,
@@ -103,10 +103,10 @@ class MoEBlock(nnx.Module):
             params,
             num_experts=num_experts,
             axis_name="ep",
+            return_load=True,
         )
         shared = swiglu(x @ self.shared_in[...]) @ self.shared_out[...]
-        load = jax.nn.one_hot(expert_ids, num_experts, dtype=jnp.int32).sum(axis=(0, 1))
-        return routed.astype(x.dtype) + shared, load
+        return routed.astype(x.dtype) + shared, load.expert_counts
 
     def balance(self, load: Array) -> None:
         """Takes the place of an auxiliary loss. `load` counts a whole step's batch."""

@@ -71,12 +71,20 @@ def experts(config: Config, w: Weights, x: Array, is_padding: Array) -> Array:
     logits = jnp.dot(x, w["router"], preferred_element_type=jnp.float32)
     top_logits, expert_ids = lax.top_k(logits, config.num_experts_per_tok)
     expert_ids = jnp.where(is_padding[:, None], -1, expert_ids)
-    rows, plan = jax_ep.low_latency_dispatch(
-        x, expert_ids, num_experts=config.num_local_experts, axis_name="ep"
+    return jax_ep.moe(
+        x,
+        expert_ids,
+        jax.nn.softmax(top_logits),
+        swiglu,
+        (w["experts_in"], w["experts_out"]),
+        num_experts=config.num_local_experts,
+        axis_name="ep",
     )
-    gate, up = jnp.split(jax_ep.grouped_matmul(rows, w["experts_in"], plan.group_sizes), 2, axis=1)
-    rows = jax_ep.grouped_matmul(jax.nn.silu(gate) * up, w["experts_out"], plan.group_sizes)
-    return jax_ep.low_latency_combine(rows, plan, jax.nn.softmax(top_logits))
+
+
+def swiglu(params: tuple[Array, Array], rows: Array, group_sizes: Array) -> Array:
+    gate, up = jnp.split(jax_ep.grouped_matmul(rows, params[0], group_sizes), 2, axis=1)
+    return jax_ep.grouped_matmul(jax.nn.silu(gate) * up, params[1], group_sizes)
 
 
 def attention(
