@@ -15,7 +15,6 @@ CAPACITY_FACTOR = 1.25
 BFLOAT16_ERROR = 0.01
 # `lax.ragged_dot` becomes a dense product, which cuBLAS does well and which takes minutes to tune.
 WITH_CUBLAS = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
-WITH_LOOPS = {"xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,WHILE"}
 
 
 def compare_with_plain_jax(model: Model) -> None:
@@ -37,44 +36,45 @@ def compare_with_plain_jax(model: Model) -> None:
         report(f"  sort, gathers and lax.ragged_dot, {name} routing", time)
 
 
-def time_the_idle_loop(model: Model) -> None:
+def time_the_idle_rounds(model: Model) -> None:
     """What `moe` pays to be ready for further rounds, on a GPU that no other rank competes for.
 
-    A lone rank has a loop only if its capacity is below the worst case, so one choice goes nowhere.
+    A lone rank may need them only if its capacity is below the worst case, so some choices go
+    nowhere. With seven of eight left it is ready for one more round, as a group of 2 ranks is by
+    default. With one left it is ready for six, like a group of 8.
     """
-    programs = _compile_with_and_without_loop(model, capacity_factor=1 - 0.5 / models.TOP_K)
     params, x, ids, weights = model.draw()
-    _time_in_turns(model, programs, params, x, ids.at[:, -1].set(-1), weights)
+    for num_choices, capacity_factor in (7, 7.5 / 8), (1, 1.25 / 8):
+        programs = _compile_both(model, capacity_factor)
+        label = f"{model.name}, {num_choices} of 8 choices"
+        _time_in_turns(label, programs, params, x, ids.at[:, num_choices:].set(-1), weights)
 
 
 def compare_with_the_three_calls(model: Model) -> None:
-    """On several ranks, which must also agree on the number of rounds."""
-    programs = _compile_with_and_without_loop(model, CAPACITY_FACTOR)
-    worst_case = model.lower(models.by_hand).compile()
-    names = "the three calls", "moe", "worst-case capacity"
-    for name, program in zip(names, [*programs[:2], worst_case], strict=True):
+    """On several ranks, which must also agree on the rounds."""
+    programs = _compile_both(model, CAPACITY_FACTOR)
+    imprecise = functools.partial(models.dropless, precise_gradients=False)
+    others = [model.lower(layer).compile() for layer in (imprecise, models.by_hand)]
+    names = "the three calls", "moe", "moe, imprecise", "worst-case capacity"
+    for name, program in zip(names, programs + others, strict=True):
         num_bytes = program.memory_analysis().temp_size_in_bytes
         report(f"{model.name}, temporary memory per rank: {name}", num_bytes / 1e6, "MB")
 
     params, x, ids, weights = model.draw()
-    _time_in_turns(model, programs, params, x, ids, weights)
+    _time_in_turns(model.name, programs, params, x, ids, weights)
     skewed = params, x, sharded(lambda ids: ids * 0)(ids), weights
     report("  moe, every token on one expert", microseconds(programs[1], *skewed, calls=1, runs=2))
 
 
-def _compile_with_and_without_loop(model: Model, capacity_factor: float) -> list[Any]:
-    """The three calls, `moe`, and `moe` with its loops in command buffers."""
-    by_hand, dropless = (
-        model.lower(functools.partial(layer, capacity_factor=capacity_factor))
+def _compile_both(model: Model, capacity_factor: float) -> list[Any]:
+    return [
+        model.lower(functools.partial(layer, capacity_factor=capacity_factor)).compile()
         for layer in (models.by_hand, models.dropless)
-    )
-    return [by_hand.compile(), dropless.compile(), dropless.compile(WITH_LOOPS)]
+    ]
 
 
-def _time_in_turns(model: Model, programs: list[Any], *arguments: Any) -> None:
-    for program in programs[1:]:
-        models.check_agreement(program(*arguments)[0], programs[0](*arguments)[0], tolerance=0)
-    times = in_turns(programs, *arguments, calls=3, runs=11)
-    names = f"{model.name}: the three calls", "  moe", "  moe, with loops in command buffers"
-    for name, time in zip(names, times, strict=True):
-        report(name, time)
+def _time_in_turns(label: str, programs: list[Any], *arguments: Any) -> None:
+    models.check_agreement(programs[1](*arguments)[0], programs[0](*arguments)[0], tolerance=0)
+    by_hand, dropless = in_turns(programs, *arguments, calls=3, runs=21)
+    report(f"{label}: the three calls", by_hand)
+    report(f"  moe, {dropless / by_hand - 1:+.1%}", dropless)

@@ -7,11 +7,13 @@ many rows each position brings them, and from that all work out the same spans.
 
 import dataclasses
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax, vmap
 
-from jax_ep.backends.interface import UNROUTED, Layout
+from jax_ep.backends.interface import DROPPED, UNROUTED, Layout
 from jax_ep.ops.all_gather import all_gather
+from jax_ep.ops.axes import allocate_like
 from jax_ep.ops.plan import Plan, name_for_checkpoints
 
 
@@ -23,30 +25,31 @@ def least_capacity(layout: Layout, top_k: int) -> int:
 
 @dataclasses.dataclass(frozen=True)
 class Cuts:
-    """One rank's view of the rounds. The last two fields are equal on all ranks.
+    """One rank's view of the rounds. With one round, the last two fields may hold anything.
 
     Attributes:
-        whole: The plan of all tokens, with room for the worst case.
         first: The plan of the first round.
-        bounds: Round i serves the tokens from `bounds[i]` to `bounds[i + 1]`. There are as many as
-            the worst routing needs, and those that this one does not need are empty.
+        count: The number of rounds, the same on all ranks.
         expert_counts: [R, E / R]. The rows of each rank's experts, in all rounds together.
+        whole: The plan of all tokens, with room for the worst case.
+        bounds: Round i serves the tokens from `bounds[i]` to `bounds[i + 1]`. There are as many as
+            the worst routing needs.
     """
 
-    whole: Plan
     first: Plan
-    bounds: Array
+    count: Array
     expert_counts: Array
+    whole: Plan
+    bounds: Array
 
     @property
     def most_rounds(self) -> int:
         return len(self.bounds) - 1
 
-    def count(self) -> Array:
-        return jnp.sum(self.bounds[:-1] < len(self.whole._owners), dtype=jnp.int32)
-
     def plan(self, index: Array) -> Plan:
-        return narrow(self.whole, self.bounds[index], self.bounds[index + 1], self.first.capacity)
+        """A further round's. From `count` on, it is empty."""
+        end = jnp.where(index < self.count, self.bounds[index + 1], 0)
+        return narrow(self.whole, self.bounds[index], end, self.first.capacity)
 
 
 def cut(whole: Plan, capacity: int) -> Cuts:
@@ -55,23 +58,31 @@ def cut(whole: Plan, capacity: int) -> Cuts:
     room = capacity - layout.most_padding
     most_rounds = -(-num_tokens // (room // (layout.num_ranks * top_k)))
 
-    own_loads = jnp.sum(whole._entry_rows >= 0, axis=(0, 2), dtype=jnp.int32)
-    heard = name_for_checkpoints(
-        all_gather(jnp.concatenate([own_loads, whole.expert_counts]), layout)
-    )
-    loads, counts = heard[:, :num_tokens], heard[:, num_tokens:]
-    as_one = dataclasses.replace(whole, _layout=dataclasses.replace(layout, capacity=capacity))
+    def count_own_loads() -> Array:
+        return jnp.sum(whole._entry_rows >= 0, axis=(0, 2), dtype=jnp.int32)
 
-    def in_one_round() -> tuple[Plan, Array]:
-        ends = jnp.full_like(counts, num_tokens, shape=(most_rounds,))
-        return as_one, jnp.pad(ends, (1, 0))
+    heard, counts = None, whole.expert_counts[None]
+    if layout.num_ranks > 1:
+        message = jnp.concatenate([count_own_loads(), whole.expert_counts])
+        heard = name_for_checkpoints(all_gather(message, layout))
+        counts = heard[:, num_tokens:]
 
-    def in_several_rounds() -> tuple[Plan, Array]:
+    def in_one_round() -> tuple[Plan, Plan, Array]:
+        first = dataclasses.replace(whole, _layout=dataclasses.replace(layout, capacity=capacity))
+        bounds = allocate_like(counts, shape=(most_rounds + 1,))
+        return first, jax.tree.map(allocate_like, whole), bounds
+
+    def in_several_rounds() -> tuple[Plan, Plan, Array]:
+        loads = count_own_loads()[None] if heard is None else heard[:, :num_tokens]
         bounds = _find_bounds(loads, room, most_rounds)
-        return narrow(whole, bounds[0], bounds[1], capacity), bounds
+        # Clipping changes nothing. It makes this branch copy the tables, so the other need not.
+        copy = jax.tree.map(lambda table: table.clip(DROPPED), whole)
+        return narrow(whole, bounds[0], bounds[1], capacity), copy, bounds
 
     fits = jnp.sum(_padded(counts, layout), axis=1).max() <= capacity
-    return Cuts(whole, *lax.cond(fits, in_one_round, in_several_rounds), counts)
+    first, kept, bounds = lax.cond(fits, in_one_round, in_several_rounds)
+    count = jnp.where(fits, 1, jnp.sum(bounds < num_tokens, dtype=jnp.int32))
+    return Cuts(first, count, counts, kept, bounds)
 
 
 def _find_bounds(loads: Array, room: int, most_rounds: int) -> Array:

@@ -68,9 +68,9 @@ class Layer:
         columns = Split((), (), split.hidden) if is_partial else None
         shared, rebuild = closures.lift(self.function)
 
-        def on_parts(shared: list[Array], *parts: Any) -> tuple[Array, Load | None]:
+        def on_parts(shared: Any, x: Any, ids: Array, weights: Any, params: Any) -> Any:
             layer = dataclasses.replace(self, function=rebuild(shared))
-            y, load = layer.on_one_rank(*parts, columns=columns)
+            y, load = layer.on_one_rank(x, ids, weights, params, columns)
             return y, load and _over_groups(load, splits.without(split.tokens, self.experts))
 
         def run(shared: Any, x: Any, ids: Array, weights: Any, params: Any) -> Any:
@@ -106,7 +106,7 @@ class Layer:
             counts = all_gather(whole.expert_counts, self.whole) if self.return_load else None
         else:
             rounds = cuts.cut(whole, self.capacity)
-            y, count = self._serve_all(rounds, x, weights, params), rounds.count()
+            y, count = self._serve_all(rounds, x, weights, params), rounds.count
             counts = rounds.expert_counts if self.return_load else None
         load = None if counts is None else self._describe_load(counts, count)
         return y.reshape(*leading, *y.shape[1:]), load
@@ -117,14 +117,14 @@ class Layer:
 
     def _serve_all(self, rounds: cuts.Cuts, x: Any, weights: Array | None, params: Any) -> Array:
         # So that gradients are summed over data-parallel groups once, and not in every round.
-        varying = _compat.varying_axes(rounds.whole.group_sizes)
+        varying = _compat.varying_axes(rounds.first.group_sizes)
         inputs = jax.tree.map(functools.partial(axes.vary, varying), (x, weights, params))
 
         def serve(plan: Plan) -> list[Array]:
             return [self.serve(self.function, plan, *inputs)]
 
         loop = Loop(rounds.most_rounds, self.experts, self.precise_gradients)
-        return add_rounds(serve, rounds.first, rounds.plan, rounds.count(), loop)[0]
+        return add_rounds(serve, rounds.first, rounds.plan, rounds.count, loop)[0]
 
     def _describe_load(self, counts: Array, num_rounds: Array) -> Load:
         load = Load(counts.ravel(), counts.sum(axis=1, dtype=jnp.int32), num_rounds)
@@ -149,4 +149,4 @@ def _over_groups(load: Load, names: axes.Axes) -> Load:
     if not names:
         return load
     counts, rows, rounds = jax.tree.map(functools.partial(axes.vary, frozenset(names)), load)
-    return Load(*lax.psum((counts, rows), names), lax.pmax(rounds, names))
+    return Load(lax.psum(counts, names), lax.psum(rows, names), lax.pmax(rounds, names))

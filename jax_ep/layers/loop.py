@@ -2,11 +2,9 @@
 
 import dataclasses
 import functools
-import os
 from collections.abc import Callable, Hashable, Sequence, Set
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import get_abstract_mesh
@@ -17,7 +15,8 @@ from jax_ep.ops import axes
 Arrays = Sequence[Array]
 _State = tuple[list[Array], list[Array | None]]  # The totals, and what rounding took from each.
 
-_MOST_IDLE_TURNS = int(os.environ.get("IDLE", "8"))
+# An idle turn costs a GPU about a tenth of what it loses when the host has to wait for it.
+_MOST_IDLE_TURNS = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,29 +59,28 @@ class Loop:
             totals, errors = zip(*sums, strict=True)
             return list(totals), list(errors)
 
-        def add_all(totals: list[Array]) -> list[Array]:
-            if self.most_rounds == 2:
-                return add(jnp.int32(1), (totals, [None] * len(totals)))[0]
-            errors = self._start_errors(totals, lambda x, dtype: jnp.zeros_like(x, dtype))
-            return lax.fori_loop(jnp.int32(1), count, add, (totals, errors))[0]
+        def add_if_needed(index: Array, state: _State) -> _State:
+            is_idle = index >= count
+            # A turn needs five operations, or XLA makes no CUDA graph of it, and asks the host.
+            for _ in range(3 if self.most_rounds > 2 else 0):
+                is_idle = lax.optimization_barrier(is_idle) | (index >= count)
+            # In this order, XLA copies nothing when the round is idle.
+            return lax.cond(is_idle, lambda _, state: state, add, index, state)
 
-        def add_if_needed(state: _State, index: Array) -> tuple[_State, None]:
-            is_needed = index < count
-            for _ in range(int(os.environ.get("PAD", "3"))):
-                is_needed = lax.optimization_barrier(is_needed) & (index < count)
-            return lax.cond(is_needed, add, lambda _, state: state, index, state), None
+        def add_all(state: tuple[Array, list[Array]]) -> tuple[Array, list[Array]]:
+            errors = self._start_errors(state[1], jnp.zeros_like)
+            return ~state[0], lax.fori_loop(jnp.int32(1), count, add, (state[1], errors))[0]
 
-        if 2 < self.most_rounds <= 1 + _MOST_IDLE_TURNS and _is_all_manual():
-            state = list(first), self._start_errors(first, _allocate_like)
-            return lax.scan(add_if_needed, state, jnp.arange(1, self.most_rounds, dtype=jnp.int32))[
-                0
-            ][0]
-        return lax.cond(count > 1, add_all, list, list(first))
+        if self.most_rounds <= 1 + _MOST_IDLE_TURNS and _is_all_manual():
+            state = list(first), self._start_errors(first, axes.allocate_like)
+            return lax.fori_loop(jnp.int32(1), jnp.int32(self.most_rounds), add_if_needed, state)[0]
+        # This loop takes one turn or none. Around a conditional, XLA would copy the totals.
+        return lax.while_loop(lambda state: state[0], add_all, (count > 1, list(first)))[1]
 
     def _start_errors(self, totals: Arrays, make: Callable[[Array, Any], Array]) -> list[Any]:
         # Eight more bits hold the errors of a thousand roundings well below that of the last.
         dtype = jnp.bfloat16 if self.most_rounds <= 1024 else jnp.float32
-        rounds_off = self.is_precise and not self.is_disjoint
+        rounds_off = self.is_precise and not self.is_disjoint and self.most_rounds > 2
         return [make(x, dtype) if rounds_off and x.dtype.itemsize < 4 else None for x in totals]
 
     def _add(
@@ -104,9 +102,3 @@ class Loop:
 def _is_all_manual() -> bool:
     mesh = get_abstract_mesh()
     return axes.count_devices(mesh.manual_axes) == mesh.size
-
-
-def _allocate_like(x: Array, dtype: Any) -> Array:
-    """Zeros would cost a pass over the memory even when no round needs it."""
-    sharding = jax.typeof(x).sharding
-    return axes.vary(_compat.varying_axes(x), lax.empty(x.shape, dtype, out_sharding=sharding))

@@ -11,6 +11,7 @@ from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import batching
 from jax.sharding import PartitionSpec, get_abstract_mesh
+from jax.typing import DTypeLike
 
 from jax_ep import _compat
 from jax_ep.backends.interface import Layout
@@ -53,6 +54,15 @@ def count_devices(names: Sequence[Hashable]) -> int:
 
 def vary(names: frozenset[Hashable], x: Array) -> Array:
     return lax.pcast(x, tuple(names - _compat.varying_axes(x)), to="varying")
+
+
+def allocate_like(
+    x: Array, dtype: DTypeLike | None = None, shape: tuple[int, ...] | None = None
+) -> Array:
+    """`jnp.zeros_like` without the pass over memory, so it holds anything. Auto axes repeat it."""
+    sharding = None if shape else jax.typeof(x).sharding
+    empty = lax.empty(shape or x.shape, dtype or x.dtype, out_sharding=sharding)
+    return vary(_compat.varying_axes(x), empty)
 
 
 def declare_equal(names: Axes, x: Array) -> Array:

@@ -53,11 +53,11 @@ def test_each_round_is_the_plan_of_the_most_tokens_that_fit(backend, alignment):
 
         cut = cuts.cut(ranks.plan(ids, num_experts, alignment=alignment), capacity)
         later = jax.lax.map(lambda i: describe(cut.plan(i)), jnp.arange(cut.most_rounds))
-        return cut.count(), describe(cut.first), later
+        return cut.count, describe(cut.first), later
 
     loads = np.stack([(ids // 2 == rank).sum(axis=(0, 2)) for rank in range(ranks.size)])
     wanted, start = [], 0
-    for _ in range(4):  # Three tokens of each rank always fit.
+    for _ in range(0, num_tokens, room // (ranks.size * top_k)):
         end = start + (loads[:, start:].cumsum(axis=1) <= room).all(axis=0).sum()
         is_served = (start <= np.arange(num_tokens)) & (np.arange(num_tokens) < end)
         served = np.where(is_served[:, None], ids, -1)
@@ -200,6 +200,7 @@ def test_gradients_are_within_two_roundings_over_many_rounds(backend, dtype, num
         np.testing.assert_allclose(ours, wanted[shard.index], rtol=float(jnp.finfo(dtype).eps))
 
 
+@pytest.mark.filterwarnings("ignore:jax_ep. ranks_per_nvlink_domain")
 def test_a_further_round_sends_only_its_own_tokens(backend, configure):
     if backend != "cuda" or not (host_kernels.is_installed() or jax.process_count() > 1):
         pytest.skip("only the network between NVLink domains counts its bytes")
