@@ -63,7 +63,7 @@ def main() -> int:
     import pytest
 
     os.chdir(ROOT)
-    arguments = ["-p", "no:cacheprovider", f"--junitxml={os.environ['XML_OUTPUT_FILE']}"]
+    arguments = ["--full", "-p", "no:cacheprovider", f"--junitxml={os.environ['XML_OUTPUT_FILE']}"]
     arguments += [f"--basetemp={os.environ['TEST_TMPDIR']}/pytest", *sys.argv[1:]]
     if keywords := os.environ.get("TESTBRIDGE_TEST_ONLY"):  # From --test_filter.
         arguments += ["-k", keywords]

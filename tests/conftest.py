@@ -37,6 +37,7 @@ OPTIMIZED = {
 
 
 def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="run the slow tests and the download too")
     parser.addoption("--backend", choices=["cuda", "xla"], help="test this backend alone")
     parser.addoption(
         "--host-kernels", action="store_true", help="test the cuda backend on host threads"
@@ -48,6 +49,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "full: runs only with --full")
     if config.getoption("host_kernels"):
         host_kernels.install()
         config.option.backend = "cuda"
@@ -64,6 +66,12 @@ def pytest_configure(config):
         # It comes once, so no test sees it. They are how we learn whether a newer jax works.
         warnings.filterwarnings("default", jax_version.UNTESTED)
         jax_ep.initialize()
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if item.get_closest_marker("full") and not config.getoption("full"):
+            item.add_marker(pytest.mark.skip(reason="needs --full"))
 
 
 def pytest_runtest_setup(item):

@@ -136,6 +136,7 @@ def granite_folder():
         raise
 
 
+@pytest.mark.full
 def test_granite_agrees_with_transformers(granite_folder, tmp_path):
     with np.load(ROOT / "tests/data/granite_logits.npz") as file:
         expected = dict(file)

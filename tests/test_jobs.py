@@ -45,6 +45,7 @@ in_any_domains = pytest.mark.parametrize("domain_size", [None, 1, 2] if NUM_GPUS
 
 
 @pytest.mark.parametrize(("num_processes", "domain_size"), ON_GPU if NUM_GPUS else [(2, None)])
+@pytest.mark.full
 def test_the_suite(tmp_path, num_processes, domain_size):
     command = [sys.executable, "-m", "jax_ep", "selftest", "--only=suite", "--timeout=30min"]
     command += [f"--processes={num_processes}", f"--log-dir={tmp_path}"]
@@ -69,6 +70,7 @@ def test_the_suite(tmp_path, num_processes, domain_size):
 
 @needs_gpu
 @pytest.mark.parametrize("domain_size", [None, 4])
+@pytest.mark.full
 def test_a_hundred_thousand_mixed_operations_are_exact(job, domain_size):
     with launch.mps_if(NUM_GPUS < 8) as mps:
         environment = forced(domain_size) | mps
@@ -104,6 +106,7 @@ def test_other_shapes_or_orders_name_both_ranks(job, scenario, domain_size):
 
 @in_any_domains
 @pytest.mark.parametrize("scenario", ["never_calls", "never_calls_moe", "killed"])
+@pytest.mark.full
 def test_survivors_name_a_missing_rank_and_exit(job, scenario, domain_size):
     if scenario == "killed" and "CUDA_MPS_PIPE_DIRECTORY" in os.environ:
         pytest.skip("killing one MPS client can take down the others")
@@ -145,10 +148,12 @@ def test_a_program_that_outlived_shutdown_is_refused(job):
     assert statuses == [0, 0]
 
 
+@pytest.mark.full
 def test_a_job_can_start_again_and_still_exit_cleanly(job):
     assert job(2, "tests.programs.faults", "restart")[0] == [0, 0]
 
 
+@pytest.mark.full
 def test_a_job_can_use_the_persistent_compilation_cache(job, tmp_path):
     variables = {"JAX_COMPILATION_CACHE_DIR": str(tmp_path / "cache")}
     assert job(2, "tests.programs.faults", "persistent_cache", environment=variables)[0] == [0, 0]
@@ -177,7 +182,12 @@ def test_the_launcher_never_mixes_two_processes_in_a_line(capfd):
         assert sorted(output.splitlines()) == ["one line"] * 9 + ["the last"] * 3
 
 
-@pytest.mark.parametrize("arguments", [[], ["--processes", "2"]], ids=["default", "processes"])
+def also_in_processes(count):
+    several = pytest.param(["--processes", str(count)], marks=pytest.mark.full)
+    return pytest.mark.parametrize("arguments", [[], several], ids=["default", "processes"])
+
+
+@also_in_processes(2)
 def test_the_decode_example(arguments):
     command = [sys.executable, "-m", "examples.decode", *arguments]
     result = subprocess.run(command, capture_output=True, text=True)
@@ -202,7 +212,7 @@ def demo(*arguments, **variables):
     return subprocess.run(command, capture_output=True, text=True, env=os.environ | variables)
 
 
-@pytest.mark.parametrize("arguments", [[], ["--processes", "3"]], ids=["default", "processes"])
+@also_in_processes(3)
 def test_the_demo_learns(arguments):
     result = demo("--steps", "20", *arguments)
     assert result.returncode == 0, result.stderr

@@ -63,6 +63,7 @@ def test_random_schedules_across_domains_have_no_race(program):
     assert run_sanitized(program, "schedules", "0", "60") == "passed\n"
 
 
+@pytest.mark.full
 def test_thousands_of_schedules_with_up_to_64_ranks(build):
     fast = build(sanitized=False)
     outputs = in_parallel(

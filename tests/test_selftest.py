@@ -203,6 +203,7 @@ def test_two_hosts_as_the_tasks_of_a_slurm_job(jobs, two_hosts):
     assert "test_a_worked_example[xla]" in jobs.log(1, "disk1")
 
 
+@pytest.mark.full
 def test_a_cut_cable_stops_both_hosts(faulty, two_hosts):
     for rank, prefix in enumerate(two_hosts):
         place = ["--coordinator=node1:29500", "--processes=2", f"--process-id={rank}"]
@@ -242,6 +243,7 @@ def test_a_failed_assertion_stops_a_rank_that_waits_for_it(faulty):
     ],
     ids=["killed", "frozen", "warning", "no_test"],
 )
+@pytest.mark.full
 def test_local_processes_that_fail(faulty, arguments, words):
     faulty.start(*arguments.split())
     statuses, (summary,) = faulty.finish()
@@ -251,6 +253,7 @@ def test_local_processes_that_fail(faulty, arguments, words):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=str)
+@pytest.mark.full
 def test_a_signal_leaves_no_process(faulty, number):
     task = faulty.start("--processes=1", "-k=endless")
     wait_until(lambda: "under way" in faulty.log(0))

@@ -104,14 +104,14 @@ def test_a_pytree_with_leading_and_trailing_dimensions_inside_shard_map(backend)
     ("axis_type", "leading", "spec"),
     [
         (AxisType.Auto, (1,), P()),
-        (AxisType.Explicit, (14,), P("data")),
-        (AxisType.Explicit, (3, 5), P()),
+        (AxisType.Explicit, (7,), P("data")),
+        (AxisType.Explicit, (7, 5), P()),
     ],
     ids=str,
 )
 def test_tokens_need_not_divide_and_the_load_counts_only_them(backend, axis_type, leading, spec):
     mesh = make_mesh(("data", "ep"), axis_type)
-    case = Case(backend, mesh, leading)
+    case = Case(backend, mesh, (leading[0] * (mesh.shape["data"] if spec else 1), *leading[1:]))
 
     def step(ids, *inputs):
         layer = functools.partial(case.layer, ids, return_load=True)
