@@ -9,7 +9,7 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax, vmap
+from jax import Array, lax
 
 from jax_ep.backends.interface import DROPPED, UNROUTED, Layout
 from jax_ep.ops.all_gather import all_gather
@@ -88,15 +88,16 @@ def cut(whole: Plan, capacity: int) -> Cuts:
 def _find_bounds(loads: Array, room: int, most_rounds: int) -> Array:
     """Makes each round as long as it can be. `loads` is [R, T]: each position's rows on each rank.
 
-    It has no loop, at which the host would wait for a GPU. Each step doubles the known bounds.
+    It emits no loop, at which the host would wait for a GPU.
     """
+    num_tokens = loads.shape[1]
     before = jnp.cumsum(jnp.pad(loads, ((0, 0), (1, 0))), axis=1, dtype=jnp.int32)
-
-    def last_that_fits(before: Array) -> Array:
-        # Subtracting, since adding `room` could overflow.
-        return jnp.searchsorted(before - room, before, side="right", method="scan_unrolled") - 1
-
-    leaps = vmap(last_that_fits)(before).min(axis=0).astype(jnp.int32)
+    # For each start, a binary search for the end of its round.
+    leaps = lax.iota(jnp.int32, num_tokens + 1)
+    for bit in reversed(range(num_tokens.bit_length())):
+        further = leaps + jnp.minimum(num_tokens - leaps, 1 << bit)
+        leaps = jnp.where((before[:, further] - before).max(axis=0) <= room, further, leaps)
+    # Each step doubles the bounds that are known, and the rounds that a leap spans.
     bounds = jnp.zeros_like(leaps, shape=(1,))
     while len(bounds) <= most_rounds:
         bounds, leaps = jnp.concatenate([bounds, leaps[bounds]]), leaps[leaps]
