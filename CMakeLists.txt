@@ -98,9 +98,15 @@ add_network_library(jax_ep_network xla_ffi/network/nvshmem.cu)
 target_include_directories(jax_ep_network SYSTEM PRIVATE ${NVSHMEM_INCLUDE_DIR})
 target_link_libraries(jax_ep_network PRIVATE ${NVSHMEM_DEVICE_LIBRARY})
 
-add_library(handlers OBJECT xla_ffi/handlers/handlers.cc xla_ffi/runtime/registry.cc)
+# Its instructions exist on Hopper alone, so it is built for that whatever the architectures are.
+add_library(matmul STATIC xla_ffi/matmul/matmul.cu)
+set_target_properties(matmul PROPERTIES CUDA_ARCHITECTURES 90a-real)
+target_link_libraries(matmul PUBLIC kernels)
+
+add_library(handlers OBJECT
+  xla_ffi/handlers/handlers.cc xla_ffi/handlers/matmul_handlers.cc xla_ffi/runtime/registry.cc)
 target_include_directories(handlers SYSTEM PUBLIC ${XLA_INCLUDE_DIR})
-target_link_libraries(handlers PUBLIC kernels)
+target_link_libraries(handlers PUBLIC kernels matmul)
 
 # A top-level module, so that it is found when a source checkout shadows the installed package.
 nanobind_add_module(_jax_ep_native NOMINSIZE NB_SUPPRESS_WARNINGS

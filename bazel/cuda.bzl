@@ -38,7 +38,11 @@ optimize_flag = rule(implementation = _optimize_impl, build_setting = config.boo
 def _run_nvcc(ctx, arguments, inputs, output, verb):
     host = find_cpp_toolchain(ctx)
     common = ["-ccbin", host.compiler_executable, "-Xcompiler=-fPIC,-fvisibility=hidden"]
-    common += ctx.attr._architectures[_FlagInfo].options
+    only = getattr(ctx.attr, "only_architecture", "")
+    if only:
+        common.append("--generate-code=arch=compute_{0},code=sm_{0}".format(only))
+    else:
+        common += ctx.attr._architectures[_FlagInfo].options
     ctx.actions.run(
         executable = NVCC,  # It finds the rest of its toolkit by its own path.
         arguments = common + arguments + ["-o", output.path],
@@ -86,6 +90,7 @@ cuda_objects = rule(
     attrs = _COMMON | {
         "copts": attr.string_list(),
         "deps": attr.label_list(providers = [CcInfo]),
+        "only_architecture": attr.string(doc = "Such as 90a. It overrides cuda_architectures."),
         "srcs": attr.label_list(allow_files = [".cu"]),
     },
     toolchains = use_cpp_toolchain(),

@@ -22,10 +22,14 @@ void use_device(int ordinal) { check_cuda(cudaSetDevice(ordinal), "selecting the
 
 nb::dict describe_targets() {
   nb::dict targets;
-  for (const FfiTarget& target : ffi_targets()) {
+  std::vector<FfiTarget> all = ffi_targets();
+  for (const FfiTarget& target : matmul_targets()) all.push_back(target);
+  for (const FfiTarget& target : all) {
     nb::dict stages;
     stages["execute"] = nb::capsule(reinterpret_cast<void*>(target.execute));
-    stages["initialize"] = nb::capsule(reinterpret_cast<void*>(target.initialize));
+    if (target.initialize) {
+      stages["initialize"] = nb::capsule(reinterpret_cast<void*>(target.initialize));
+    }
     targets[target.name] = stages;
   }
   return targets;

@@ -9,10 +9,13 @@ namespace jax_ep {
 
 struct FfiTarget {
   const char* name;
-  XLA_FFI_Handler* initialize;
+  XLA_FFI_Handler* initialize;  // May be null.
   XLA_FFI_Handler* execute;
 };
 
 std::vector<FfiTarget> ffi_targets();
+
+// Those that jax_ep/matmul/hopper.py calls.
+std::vector<FfiTarget> matmul_targets();
 
 }  // namespace jax_ep

@@ -18,8 +18,16 @@ std::vector<const void*>& kernels() {
 // Returns the stack that each of its threads needs.
 size_t preload(const void* kernel) {
   cudaFuncAttributes attributes;
-  check_cuda(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel");
-  const int room = current_device_info().max_shared_bytes - attributes.sharedSizeBytes;
+  const int max_shared_bytes = current_device_info().max_shared_bytes;
+  const cudaError_t status = cudaFuncGetAttributes(&attributes, kernel);
+  // The build suits this GPU, or `current_device_info` would have thrown. But the matmul's kernels
+  // are for Hopper alone.
+  if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorInvalidDeviceFunction) {
+    cudaGetLastError();
+    return 0;
+  }
+  check_cuda(status, "loading a kernel");
+  const int room = max_shared_bytes - attributes.sharedSizeBytes;
   check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, room),
              "raising a kernel's shared memory");
   return attributes.localSizeBytes;

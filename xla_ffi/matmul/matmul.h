@@ -1,0 +1,55 @@
+// The grouped matrix products for Hopper, on bfloat16 or float16 with float32 sums.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <cstdint>
+
+namespace jax_ep::matmul {
+
+// With M rows in G groups, and all arrays dense and in row-major order:
+enum class Product {
+  kOutputs,  // left [M, depth] times right [G, depth, width] gives [M, width].
+  kInputs,   // left [M, depth] times the transposes of right [G, width, depth] gives [M, width].
+  kWeights,  // The transpose of left [M, depth] times right [M, width] gives [G, depth, width].
+};
+
+// In the order of `NAMED` in jax_ep/matmul/activations.py. The first three have a gate.
+enum class Activation { kSwiglu, kGeglu, kSwigluOai, kGelu, kRelu2, kNone };
+
+constexpr bool has_gate(Activation activation) { return activation < Activation::kGelu; }
+
+// The columns of a tile.
+constexpr int kTileWidth = 256;
+
+// Where there are two of an array, the second may be null. Given both, kInputs adds the two
+// products, and the others multiply one left by each right. A gate comes first.
+struct Problem {
+  Product product;
+  bool is_float16;
+  int num_rows, num_groups;
+  int depth, width;       // Multiples of 8.
+  const int32_t* bounds;  // [G + 1], ascending from 0 to at most M: group g ends at bounds[g + 1].
+  const void* left[2];
+  const void* right[2];
+  const float* biases[2];  // [G, width] or null, for kOutputs.
+  void* results[2];
+  bool has_float32_results;  // Only without an activation.
+  bool zero_tail;            // Likewise.
+  uint32_t* counter;         // Scratch memory.
+
+  // With kOutputs, `activated` gets the activation of the results, which may then be null.
+  // With kInputs, the product u is not stored. Let a be the activation of `preactivations`, and w a
+  // row's weight. The results are the gradients of w <u, a> for the preactivations, and may take
+  // their place. `activated` gets w a, and `dots` each tile's share of <u, a>.
+  Activation activation = Activation::kNone;
+  void* activated;
+  const void* preactivations[2];
+  const float* row_weights;  // [M]
+  float* dots;               // [ceil(width / kTileWidth), M]
+};
+
+// Allocates nothing and never waits, so it can be captured in a graph. Throws if CUDA refuses.
+void launch(const Problem& problem, cudaStream_t stream);
+
+}  // namespace jax_ep::matmul

@@ -1,0 +1,189 @@
+// Named wrappers for the PTX of clusters, barriers and tensor copies.
+#pragma once
+
+#include <cuda.h>
+
+#include <cstdint>
+
+#include "xla_ffi/kernels/ptx.cuh"
+
+namespace jax_ep::ptx {
+
+__device__ __forceinline__ int lane_id() { return threadIdx.x % 32; }
+
+// Tells the compiler that all lanes have the same value, which may then live in a uniform register.
+__device__ __forceinline__ int uniform(int value) { return __shfl_sync(~0u, value, 0); }
+
+__device__ __forceinline__ int warp_id() { return uniform(threadIdx.x / 32); }
+
+__device__ __forceinline__ int block_in_cluster() {
+  int rank;
+  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+  return rank;
+}
+
+// True in one lane of a whole warp.
+__device__ __forceinline__ bool elect() {
+  uint32_t is_chosen;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }"
+               : "=r"(is_chosen));
+  return is_chosen;
+}
+
+// The same place in the shared memory of a block of this cluster.
+__device__ __forceinline__ uint32_t address_in(int block, const void* pointer) {
+  uint32_t address;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;"
+      : "=r"(address)
+      : "r"(shared_address(pointer)), "r"(block));
+  return address;
+}
+
+// Waits for all threads of the cluster, and puts their earlier accesses before their later ones.
+__device__ __forceinline__ void meet_cluster() {
+  asm volatile("barrier.cluster.arrive.release; barrier.cluster.wait.acquire;" ::: "memory");
+}
+
+template <int kCount>
+__device__ __forceinline__ void raise_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+
+template <int kCount>
+__device__ __forceinline__ void lower_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+
+__device__ __forceinline__ void init_barrier(uint64_t& barrier, int num_arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(&barrier)),
+               "r"(num_arrivals)
+               : "memory");
+}
+
+__device__ __forceinline__ void fence_barrier_init() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
+__device__ __forceinline__ void arrive(uint64_t& barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(&barrier))
+               : "memory");
+}
+
+__device__ __forceinline__ void arrive_in(int block, uint64_t& barrier) {
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in(block, &barrier))
+               : "memory");
+}
+
+// Arrives, and keeps the phase from ending until as many bytes have landed.
+__device__ __forceinline__ void expect_bytes(uint64_t& barrier, uint32_t num_bytes) {
+  asm volatile(
+      "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(&barrier)),
+      "r"(num_bytes)
+      : "memory");
+}
+
+__device__ __forceinline__ void expect_bytes_in(int block, uint64_t& barrier, uint32_t num_bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cluster.b64 _, [%0], %1;" ::"r"(
+                   address_in(block, &barrier)),
+               "r"(num_bytes)
+               : "memory");
+}
+
+// Whether the phase with this parity has ended. Never sleeps.
+__device__ __forceinline__ bool has_passed(uint64_t& barrier, uint32_t parity) {
+  uint32_t done;
+  asm volatile(
+      "{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; "
+      "selp.u32 %0, 1, 0, p; }"
+      : "=r"(done)
+      : "r"(shared_address(&barrier)), "r"(parity)
+      : "memory");
+  return done;
+}
+
+// A wait depends only on this cluster, which runs as a whole, so one that lasts a minute is a
+// fault. The clock's upper word counts in units of 4.3 s.
+#define JAX_EP_WAIT(scope)                                              \
+  asm volatile(                                                         \
+      "{ .reg .pred p; .reg .u32 start, spent;\n"                       \
+      "mbarrier.try_wait.parity.acquire." scope                         \
+      ".shared::cta.b64 p, [%0], %1;\n"                                 \
+      "@p bra DONE;\n"                                                  \
+      "mov.u32 start, %%globaltimer_hi;\n"                              \
+      "AGAIN: mbarrier.try_wait.parity.acquire." scope                  \
+      ".shared::cta.b64 p, [%0], %1;\n"                                 \
+      "@p bra DONE;\n"                                                  \
+      "mov.u32 spent, %%globaltimer_hi; sub.u32 spent, spent, start;\n" \
+      "setp.lt.s32 p, spent, 15; @p bra AGAIN;\n"                       \
+      "trap;\n"                                                         \
+      "DONE: }" ::"r"(shared_address(&barrier)),                        \
+      "r"(parity)                                                       \
+      : "memory")
+
+// Until the phase with this parity has ended.
+__device__ __forceinline__ void wait(uint64_t& barrier, uint32_t parity) { JAX_EP_WAIT("cta"); }
+
+// Likewise, for what a thread of the other block has written.
+__device__ __forceinline__ void wait_for_cluster(uint64_t& barrier, uint32_t parity) {
+  JAX_EP_WAIT("cluster");
+}
+
+#undef JAX_EP_WAIT
+
+// Stores to a block of this cluster, and counts the bytes at that block's barrier.
+__device__ __forceinline__ void send(int block, int4& to, int4 value, uint64_t& barrier) {
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, "
+      "[%5];" ::"r"(address_in(block, &to)),
+      "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w), "r"(address_in(block, &barrier))
+      : "memory");
+}
+
+// Copies the box at `corner`, with zeros for what is out of bounds, and counts all its bytes at the
+// barrier.
+__device__ __forceinline__ void load_box(void* to, const CUtensorMap& map, int3 corner,
+                                         uint64_t& barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes "
+      "[%0], [%1, {%2, %3, %4}], [%5];" ::"r"(shared_address(to)),
+      "l"(&map), "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(shared_address(&barrier))
+      : "memory");
+}
+
+// Likewise, to the same place and barrier in both blocks.
+__device__ __forceinline__ void load_box_for_both(void* to, const CUtensorMap& map, int3 corner,
+                                                  uint64_t& barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(to)),
+      "l"(&map), "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(shared_address(&barrier)),
+      "h"(uint16_t{0b11})
+      : "memory");
+}
+
+// Stores four 8 x 8 matrices that are laid out like wgmma's sums. Lane l says where row l % 8 of
+// matrix l / 8 goes.
+__device__ __forceinline__ void store_matrices(uint4& to, uint32_t first, uint32_t second,
+                                               uint32_t third, uint32_t fourth) {
+  asm volatile(
+      "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(&to)),
+      "r"(first), "r"(second), "r"(third), "r"(fourth)
+      : "memory");
+}
+
+// Without a branch, which would keep the compiler from interleaving the arithmetic around it.
+__device__ __forceinline__ void store_if(bool is_wanted, void* to, uint4 vector) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v4.b32 [%1], {%2, %3, %4, %5}; }" ::"r"(
+          uint32_t{is_wanted}),
+      "l"(to), "r"(vector.x), "r"(vector.y), "r"(vector.z), "r"(vector.w)
+      : "memory");
+}
+
+__device__ __forceinline__ float approximate_exp2(float x) {
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+}  // namespace jax_ep::ptx

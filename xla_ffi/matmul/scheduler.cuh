@@ -1,0 +1,138 @@
+// The order of the tiles, and how a cluster's warps learn of their next one.
+//
+// Clusters draw tile numbers from one counter. That evens out short tiles and uneven groups, and a
+// cluster whose SMs another kernel holds simply draws none. Who makes a tile changes none of its
+// bits.
+#pragma once
+
+#include "xla_ffi/matmul/layout.cuh"
+#include "xla_ffi/matmul/ptx.cuh"
+
+namespace jax_ep::matmul {
+
+// Tiles run down bands this many tiles high, so that those in flight share their operands in L2.
+constexpr int kBandHeight = 8;
+
+__device__ __forceinline__ int count_pieces(int length, int piece) {
+  return (static_cast<uint32_t>(length) + piece - 1) / piece;
+}
+
+// Finds the tiles of ascending numbers. A whole warp runs it, and each lane knows one of 32 groups.
+template <Product kProduct>
+class Scheduler {
+ public:
+  __device__ explicit Scheduler(const Params& params) : params_(params) {}
+
+  // The number is in lane 0. Nothing waits for it until it is used.
+  __device__ uint32_t draw() const {
+    return ptx::lane_id() == 0 ? atomicAdd(params_.problem.counter, 1) : 0;
+  }
+
+  __device__ Tile locate(uint32_t drawn) {
+    const uint32_t number = __shfl_sync(~0u, drawn, 0);
+    uint32_t later;
+    while (!(later = __ballot_sync(~0u, number < end_tile_))) {
+      first_group_ += 32;
+      if (first_group_ > params_.problem.num_groups) return {-1};
+      read_groups();
+    }
+    const int lane = __ffs(later) - 1;
+    const int start = __shfl_sync(~0u, start_, lane), end = __shfl_sync(~0u, end_, lane);
+    const uint32_t first_tile = __shfl_sync(~0u, end_tile_ - num_tiles_, lane);
+    return place(first_group_ + lane, start, end, number - first_tile);
+  }
+
+ private:
+  static constexpr bool kSumsRows = kProduct == Product::kWeights;
+
+  __device__ int height(int start, int end) const {
+    return kSumsRows ? params_.problem.depth : end - start;
+  }
+
+  // A tail that is to be zeroed is one more group, whose tiles take no steps.
+  __device__ void read_groups() {
+    const Problem& problem = params_.problem;
+    const int group = first_group_ + ptx::lane_id();
+    const bool is_tail = !kSumsRows && problem.zero_tail && group == problem.num_groups;
+    num_tiles_ = 0;
+    if (group < problem.num_groups || is_tail) {
+      start_ = problem.bounds[group];
+      end_ = is_tail ? problem.num_rows : problem.bounds[group + 1];
+      num_tiles_ = count_pieces(height(start_, end_), kTileHeight) * params_.num_across;
+    }
+    uint32_t total = num_tiles_;
+    for (int distance = 1; distance < 32; distance *= 2) {
+      const uint32_t earlier = __shfl_up_sync(~0u, total, distance);
+      if (ptx::lane_id() >= distance) total += earlier;
+    }
+    end_tile_ = __shfl_sync(~0u, end_tile_, 31) + total;
+  }
+
+  __device__ Tile place(int group, int start, int end, uint32_t number) const {
+    const Problem& problem = params_.problem;
+    const uint32_t num_down = count_pieces(height(start, end), kTileHeight);
+    const uint32_t band_top = number / (kBandHeight * params_.num_across) * kBandHeight;
+    const uint32_t band_height = min(num_down - band_top, kBandHeight);
+    const uint32_t rest = number - band_top * params_.num_across;
+    Tile tile{group};
+    tile.across = rest / band_height;
+    tile.column = tile.across * (params_.is_paired ? kHalfWidth : kTileWidth);
+    tile.top = (kSumsRows ? 0 : start) + (band_top + rest % band_height) * kTileHeight;
+    tile.bottom = kSumsRows ? problem.depth : end;
+    if (kSumsRows) {
+      tile.num_steps = count_pieces(end - start, kSide);
+      tile.first_row = start;
+      tile.num_blank = (start - end) & (kSide - 1);
+    } else if (group < problem.num_groups) {
+      tile.num_steps = count_pieces(problem.depth, kSide) * (problem.left[1] ? 2 : 1);
+    }
+    return tile;
+  }
+
+  const Params& params_;
+  int first_group_ = -32;
+  int start_ = 0, end_ = 0;
+  uint32_t num_tiles_ = 0, end_tile_ = 0;
+};
+
+// The first block's loader publishes each tile, and every warp of the cluster takes it.
+class TileQueue {
+ public:
+  static constexpr int kNumTakers = kClusterSize * kNumWarps;
+
+  __device__ explicit TileQueue(Shared& shared) : shared_(shared) {}
+
+  // Publishes the tile that this warp will take next.
+  __device__ void publish(const Tile& tile) {
+    const int slot = cursor_.slot(), block = ptx::lane_id();
+    // Pairs with the arrivals in `take`: all have read the tile that was here.
+    ptx::wait(shared_.tile_freed[slot], cursor_.lap() ^ 1);
+    if (block < kClusterSize) {
+      int4* to = reinterpret_cast<int4*>(&shared_.tiles[slot]);
+      uint64_t& filled = shared_.tile_filled[slot];
+      ptx::expect_bytes_in(block, filled, sizeof(Tile));
+      ptx::send(block, to[0], {tile.group, tile.top, tile.bottom, tile.column}, filled);
+      ptx::send(block, to[1], {tile.num_steps, tile.first_row, tile.num_blank, tile.across},
+                filled);
+    }
+    __syncwarp();
+  }
+
+  // False once there are no more.
+  __device__ bool take(Tile& tile) {
+    const int slot = cursor_.slot();
+    // Pairs with the sends in `publish`, whose bytes end the phase.
+    ptx::wait_for_cluster(shared_.tile_filled[slot], cursor_.lap());
+    tile = shared_.tiles[slot];
+    cursor_.advance();
+    __syncwarp();  // Puts every lane's read before the arrival.
+    if (ptx::lane_id() == 0) ptx::arrive_in(0, shared_.tile_freed[slot]);
+    return tile.group >= 0;
+  }
+
+ private:
+  Shared& shared_;
+  Cursor<kQueueLength> cursor_;
+};
+
+}  // namespace jax_ep::matmul

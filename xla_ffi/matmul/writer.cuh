@@ -1,0 +1,58 @@
+// The warps that empty the slabs. Each serves every third worker warp.
+#pragma once
+
+#include "xla_ffi/matmul/epilogues.cuh"
+
+namespace jax_ep::matmul {
+
+template <class T, Activation kActivation, Product kProduct>
+__device__ __forceinline__ void finish_with(const SlabReader<kProduct>& slab) {
+  if constexpr (kProduct == Product::kOutputs) activate<T, kActivation>(slab);
+  if constexpr (kProduct == Product::kInputs) differentiate<T, kActivation>(slab);
+}
+
+template <class T, Product kProduct>
+__device__ __forceinline__ void finish(const SlabReader<kProduct>& slab) {
+  switch (kProduct == Product::kWeights ? Activation::kNone : slab.params.problem.activation) {
+    case Activation::kSwiglu:
+      return finish_with<T, Activation::kSwiglu>(slab);
+    case Activation::kGeglu:
+      return finish_with<T, Activation::kGeglu>(slab);
+    case Activation::kSwigluOai:
+      return finish_with<T, Activation::kSwigluOai>(slab);
+    case Activation::kGelu:
+      return finish_with<T, Activation::kGelu>(slab);
+    case Activation::kRelu2:
+      return finish_with<T, Activation::kRelu2>(slab);
+    case Activation::kNone:
+      return store(slab);
+  }
+}
+
+template <class T, Product kProduct>
+__device__ __forceinline__ void write_tiles(const Params& params, Shared& shared, int writer) {
+  const int slabs_per_half = count_pieces(kNumWorkerWarps - writer, kNumWriters);
+  TileQueue queue(shared);
+  for (Tile tile; queue.take(tile);) {
+    if (params.problem.has_float32_results) continue;
+    // All upper rows come first, which gives the workers time to follow with the lower ones.
+    const auto slab_at = [&](int turn) {
+      const int is_lower = turn >= slabs_per_half;
+      const int warp = writer + (turn - is_lower * slabs_per_half) * kNumWriters;
+      const Strip strip = strip_of<kProduct>(tile, ptx::block_in_cluster(), warp / 4);
+      return SlabReader<kProduct>{params, shared, tile, strip, warp, is_lower};
+    };
+#pragma unroll 1
+    for (int turn = 0; turn < 2 * slabs_per_half; ++turn) {
+      if constexpr (kProduct == Product::kInputs) {
+        if (params.problem.row_weights && turn + 1 < 2 * slabs_per_half) {
+          prefetch_saved(slab_at(turn + 1));
+        }
+      }
+      const SlabReader<kProduct> slab = slab_at(turn);
+      if (!slab.strip.is_empty()) finish<T>(slab);
+    }
+  }
+}
+
+}  // namespace jax_ep::matmul
