@@ -158,22 +158,3 @@ def evade_persistent_cache(ctx: LoweringContext) -> None:
 def register_eager(primitive: Primitive) -> None:
     """Lets the primitive run outside `jit`, through its lowering."""
     primitive.def_impl(lambda *args, **params: dispatch.apply_primitive(primitive, *args, **params))
-
-
-def ref_union(*refs: Any) -> Any:
-    """Scratch buffers of a Mosaic GPU kernel that share their memory."""
-    from jax.experimental import pallas
-    from jax.experimental.pallas import mosaic_gpu
-
-    module: Any = pallas if hasattr(pallas, "RefUnion") else mosaic_gpu
-    return module.RefUnion(*refs)
-
-
-def store_despite_bank_conflicts(ref: Any, values: jax.Array) -> None:
-    """Stores to shared memory that has no swizzle. From jax 0.12, an assignment refuses to."""
-    from jax.experimental.pallas import mosaic_gpu
-
-    if store := getattr(mosaic_gpu, "store", None):
-        store(ref, values, optimized=False)
-    else:
-        ref[...] = values

@@ -15,6 +15,8 @@ from jax.sharding import PartitionSpec as P
 import jax_ep
 from jax_ep import grouped_matmul, row_groups
 from jax_ep.matmul import groups, hopper, implementations
+from jax_ep.matmul.product import Product
+from jax_ep.runtime import native
 
 CPUS = jax.devices("cpu")
 ON_HOPPER = getattr(jax.devices()[0], "compute_capability", None) == "9.0"
@@ -119,16 +121,27 @@ def test_any_sizes_with_nans_in_all_that_is_unused(shape, dtype):
     ("shape", "dtype"),
     [
         ((1, 64, 64, 1), jnp.bfloat16),
+        ((5, 8, 8, 3), jnp.float16),
         ((40, 576, 704, 6), jnp.float16),
+        ((700, 2312, 232, 32), jnp.bfloat16),
         ((3000, 320, 704, 5), jnp.float16),
         ((2048, 64, 128, 300), jnp.bfloat16),
         ((4200, 1024, 1280, 2), jnp.bfloat16),
     ],
 )
-def test_kernels_at_each_kind_of_tiling(shape, dtype, monkeypatch):
-    # Small shapes then take several waves too.
-    monkeypatch.setattr("jax_ep.matmul.hopper_kernels.STEPS_PER_WAVE", 2)
+def test_kernels_at_each_kind_of_tiling(shape, dtype):
     check_all_sizes(shape, dtype)
+
+
+@on_hopper
+@pytest.mark.parametrize("preferred", [jnp.bfloat16, jnp.float16, jnp.float32])
+def test_kernels_add_a_bias_before_rounding_to_any_result(preferred):
+    rows, w, cotangent = draw(900, 2056, 392, 3, jnp.bfloat16)
+    # Neither these sums nor the float32 cotangent fit in bfloat16.
+    cotangent = (np.float32(cotangent) * (1 + 2**-9)).astype(preferred)
+    arguments = abs(rows), abs(w), cotangent, np.array([300, 0, 555]), draw_bias(w) - 2900
+    actual = jax.jit(functools.partial(biased_passes, preferred_element_type=preferred))(*arguments)
+    assert_same(actual, biased_reference(*arguments))
 
 
 @on_hopper
@@ -472,14 +485,16 @@ def lower_for(monkeypatch):
     """Lowers both passes for a made-up GPU, and counts the kernels."""
 
     def lower(capability="9.0", hidden=64, dtype=jnp.bfloat16, run=passes, extra=(), **options):
-        gpu = types.SimpleNamespace(compute_capability=capability, core_count=3, device_kind="X")
+        gpu = types.SimpleNamespace(compute_capability=capability, device_kind="X")
         monkeypatch.setattr(hopper, "_local_gpu", lambda: gpu)
+        monkeypatch.setattr(hopper, "_load_kernels", lambda gpu: None)
         implementations._warn_once.cache_clear()
         rows, w, cotangent = draw(600, hidden, 128, 2, dtype)
         cotangent = cotangent.astype(options.get("preferred_element_type", dtype))
         arguments = rows, w, cotangent, np.array([3, 5]), *extra
         traced = jax.jit(functools.partial(run, **options)).trace(*arguments)
-        return len(re.findall("@mosaic_gpu", traced.lower(lowering_platforms=("cuda",)).as_text()))
+        text = traced.lower(lowering_platforms=("cuda",)).as_text()
+        return len(re.findall("custom_call @jax_ep_grouped_", text))
 
     return lower
 
@@ -496,13 +511,28 @@ def test_a_bias_and_strict_promotion_lower_to_kernels_too(lower_for):
         assert lower_for(run=biased_passes, extra=[np.ones((2, 128), np.float32)]) == 3
 
 
+def test_a_float32_result_lowers_to_kernels_and_its_gradient_to_two_for_each(lower_for):
+    assert lower_for(hidden=72, preferred_element_type=jnp.float32) == 5
+    with pytest.warns(jax_ep.FallbackWarning, match="float16 cannot hold the gradient"):
+        assert lower_for(dtype=jnp.float16, preferred_element_type=jnp.float32) == 1
+
+
+def test_a_missing_extension_is_an_obstacle(monkeypatch):
+    def refuse():
+        raise native.KernelsUnavailable("its compiled extension could not be imported")
+
+    gpu, x = types.SimpleNamespace(compute_capability="9.0"), jnp.ones((8, 8), jnp.bfloat16)
+    monkeypatch.setattr(hopper, "_local_gpu", lambda: gpu)
+    monkeypatch.setattr(native, "extension", refuse)
+    assert "could not be imported" in hopper.find_obstacle(Product("weights", x.dtype, True), x, x)
+
+
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
         ({"capability": "8.0"}, "need a Hopper GPU"),
         ({"dtype": jnp.float32}, "is in float32"),
-        ({"preferred_element_type": jnp.float32}, "Leave out preferred_element_type"),
-        ({"hidden": 72}, "a side of 72"),
+        ({"hidden": 68}, "a side of 68"),
     ],
 )
 def test_the_slow_path_on_a_gpu_warns_once(lower_for, options, reason):

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -27,37 +27,55 @@ class Implementation:
         multiply: Takes the `Product` and its operands.
         find_obstacle: Takes the `Product` and its factors' types, and says why it cannot serve.
         is_kernel: Whether it is opaque to the compiler, which then cannot partition it.
+        fused: Its kernels for the steps of fused.py, by name.
     """
 
     platform: str | None
     multiply: Callable[..., Array]
     find_obstacle: Callable[..., str | None] = lambda *_: None
     is_kernel: bool = False
+    fused: Mapping[str, Callable[..., Any]] = dataclasses.field(default_factory=dict)
 
 
 # The first that can serve a product does.
 TABLE = (
-    Implementation("cuda", hopper.multiply, hopper.find_obstacle, is_kernel=True),
+    Implementation(
+        "cuda", hopper.multiply, hopper.find_obstacle, is_kernel=True, fused=hopper.FUSED
+    ),
     # A CPU pays for every row of a window, and in decoding a group has only a few.
     Implementation("cpu", functools.partial(any_device.multiply, window=32)),
     Implementation(None, functools.partial(any_device.multiply, window=256)),
 )
 
 
-def register(primitive: Primitive) -> None:
+def register(primitive: Primitive, choose: Callable[..., Callable[..., Any]]) -> None:
+    """Lowers it to the function `choose(platform, the operands' types, **params)`."""
+
+    def lower(
+        platform: str | None, ctx: _compat.LoweringContext, *operands: Any, **params: Any
+    ) -> Sequence[Any]:
+        run = choose(platform, ctx.avals_in, **params)
+        # The caller's rules of promotion are about the caller's code.
+        with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+            return _compat.lower_fun(run, primitive.multiple_results)(ctx, *operands)
+
     for platform in dict.fromkeys(entry.platform for entry in TABLE):
-        _compat.register_lowering(primitive, functools.partial(_lower, platform), platform)
+        _compat.register_lowering(primitive, functools.partial(lower, platform), platform)
 
 
-def _lower(
-    platform: str | None, ctx: _compat.LoweringContext, *operands: Any, product: Product
-) -> Sequence[Any]:
-    chosen = _choose(platform, product, ctx.avals_in[:2])
-    run = functools.partial(chosen.multiply, product)
-    # The caller's rules of promotion are about the caller's code.
-    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        placed = _on_one_device(run) if chosen.is_kernel else run
-        return _compat.lower_fun(placed, multiple_results=False)(ctx, *operands)
+def choose_product(
+    platform: str | None, types: Sequence[Any], *, product: Product
+) -> Callable[..., Array]:
+    entry = _choose(platform, product, types[:2])
+    run = functools.partial(entry.multiply, product)
+    return on_one_device(run) if entry.is_kernel else run
+
+
+def find_fused(
+    platform: str | None, name: str, product: Product, factors: Sequence[Any]
+) -> Callable[..., Any] | None:
+    """The kernel for a step, if the implementation that would serve its product has one."""
+    return _choose(platform, product, factors).fused.get(name)
 
 
 def _choose(platform: str | None, product: Product, factors: Sequence[Any]) -> Implementation:
@@ -71,7 +89,7 @@ def _choose(platform: str | None, product: Product, factors: Sequence[Any]) -> I
     return entry
 
 
-def _on_one_device(kernel: Callable[..., Array]) -> Callable[..., Array]:
+def on_one_device(kernel: Callable[..., Any]) -> Callable[..., Any]:
     """Repeats it along any axes that are left to the compiler."""
     mesh = get_abstract_mesh()
     if mesh.empty or mesh.are_all_axes_manual:

@@ -88,18 +88,18 @@ def _total(rows: Array, bounds: Array, *, dtype: np.dtype) -> Array:
     return _total_p.bind(*axes.align([rows, bounds]), dtype=dtype)
 
 
-def _batch(
-    bind: Callable[..., Array],
+def batch_in_turns(
+    bind: Callable[..., Any],
     batch_axes: tuple[Hashable, ...] | None,
     operands: Sequence[Array],
     dims: Sequence[int | None],
     **params: Any,
-) -> tuple[Array, int | None]:
+) -> tuple[Any, int | None]:
     stacks = {i: jnp.moveaxis(operands[i], dim, 0) for i, dim in enumerate(dims) if dim is not None}
     if not stacks:
         return bind(*operands, **params), None
 
-    def call(members: Sequence[Array]) -> Array:
+    def call(members: Sequence[Array]) -> Any:
         return bind(*rules.replace(operands, stacks, members), **params)
 
     results = lax.map(call, axes.gather(list(stacks.values())))
@@ -109,7 +109,7 @@ def _batch(
 def _declare(name: str, bind: Callable[..., Array], result_type: Callable[..., Any]) -> Primitive:
     primitive = Primitive(f"jax_ep_grouped_{name}")
     primitive.def_abstract_eval(result_type)
-    _compat.register_batching(primitive, functools.partial(_batch, bind))
+    _compat.register_batching(primitive, functools.partial(batch_in_turns, bind))
     _compat.register_eager(primitive)
     return primitive
 
@@ -140,7 +140,7 @@ def _declare_linear(
 _product_p = _declare("product", multiply, _product_type)
 ad.primitive_jvps[_product_p] = _product_jvp
 ad.primitive_transposes[_product_p] = _product_transpose
-implementations.register(_product_p)
+implementations.register(_product_p, implementations.choose_product)
 
 _spread_p = _declare_linear(
     "spread",

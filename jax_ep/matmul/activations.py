@@ -1,0 +1,34 @@
+"""The activations that have names. xla_ffi/matmul/activations.cuh has them too."""
+
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+# A name, or an elementwise function of (gate, up) or of (up).
+Activation = str | Callable[..., Array]
+
+
+def _swiglu_oai(gate: Array, up: Array) -> Array:
+    gate = jnp.minimum(gate, 7)
+    return gate * jax.nn.sigmoid(1.702 * gate) * (jnp.clip(up, -7, 7) + 1)
+
+
+GATED: dict[str, Callable[..., Array]] = {
+    "swiglu": lambda gate, up: jax.nn.silu(gate) * up,
+    "geglu": lambda gate, up: jax.nn.gelu(gate, approximate=True) * up,
+    "swiglu_oai": _swiglu_oai,
+}
+UNGATED: dict[str, Callable[..., Array]] = {
+    "gelu": lambda up: jax.nn.gelu(up, approximate=True),
+    "relu2": lambda up: jax.nn.relu(up) ** 2,
+}
+# In the order of `Activation` in xla_ffi/matmul/matmul.h.
+NAMED = GATED | UNGATED
+
+
+def apply(activation: Activation, preactivations: Sequence[Array]) -> Array:
+    """In float32."""
+    function = NAMED[activation] if isinstance(activation, str) else activation
+    return function(*(x.astype(jnp.float32) for x in preactivations)).astype(jnp.float32)
