@@ -1,7 +1,11 @@
-"""`grouped_matmul` and its two gradients on one GPU, at training and decoding shapes."""
+"""`grouped_matmul` and its two gradients on one GPU, beside PyTorch and cuBLAS if installed."""
 
+import functools
+import importlib
+import statistics
+import time
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,10 +13,10 @@ import numpy as np
 from jax import Array, lax
 
 import jax_ep
-from benchmarks.timing import microseconds
 from benchmarks.workload import report
 
 STEPS = 10
+PAUSE_S = 0.1
 
 
 class Case(NamedTuple):
@@ -78,15 +82,65 @@ PASSES = {
 }
 
 
+def load_torch() -> Any:
+    try:
+        torch = importlib.import_module("torch")
+    except ImportError:
+        return None
+    return torch if torch.cuda.is_available() and hasattr(torch, "_grouped_mm") else None
+
+
+def torch_passes(torch: Any, case: Case, arrays: tuple[Array, ...]) -> dict[str, list[Callable]]:
+    """`PASSES` with PyTorch's grouped product, and with a dense one of all rows by one matrix."""
+    rows, w, cotangent, sizes = map(torch.from_dlpack, arrays)
+    ends = list(sizes.cumsum(1, dtype=torch.int32))
+    rows, cotangent = rows[: case.used], cotangent[: case.used]
+
+    def steps(multiply: Callable, left: Any, right: Any) -> None:
+        for offsets in ends:
+            multiply(left, right, offsets)
+
+    def dense(left: Any, right: Any, offsets: Any) -> Any:
+        return left @ (right[0] if right.ndim == 3 else right)
+
+    factors = (rows, w), (cotangent, w.mT), (rows.T, cotangent)
+    return {
+        name: [functools.partial(steps, multiply, *pair) for pair in factors]
+        for name, multiply in {
+            "torch._grouped_mm": torch._grouped_mm,
+            "dense cuBLAS": dense,
+        }.items()
+    }
+
+
+def after_a_pause(steps: Callable[[], Any], wait: Callable[[Any], Any]) -> float:
+    """The time of a step in µs. Each run follows a pause, because a GPU that stays busy slows."""
+
+    def run() -> float:
+        time.sleep(PAUSE_S)
+        wait(steps())
+        start = time.perf_counter()
+        steps()
+        wait(steps())
+        return (time.perf_counter() - start) / (2 * STEPS) * 1e6
+
+    return statistics.median(run() for _ in range(3))
+
+
 def time_case(case: Case, arrays: tuple[Array, ...]) -> None:
     rows, hidden, features, groups, used, even = case
     kind = "equal" if even else "routed"
     print(
         f"grouped_matmul, {used} of {rows} rows x {hidden} x {features} in {groups} {kind} groups"
     )
-    for name, function in PASSES.items():
-        time = microseconds(function, *arrays, calls=2) / STEPS
-        report(f"{name}, at {2 * used * hidden * features / time / 1e6:.0f} TFLOP/s", time)
+    torch: Any = load_torch() if jax.default_backend() == "gpu" else None
+    peers = torch_passes(torch, case, jax.block_until_ready(arrays)) if torch else {}
+    for index, (name, function) in enumerate(PASSES.items()):
+        times = {name: after_a_pause(functools.partial(function, *arrays), jax.block_until_ready)}
+        for peer, passes in peers.items():
+            times[f"  {peer}"] = after_a_pause(passes[index], lambda _: torch.cuda.synchronize())
+        for label, spent in times.items():
+            report(f"{label}, at {2 * used * hidden * features / spent / 1e6:.0f} TFLOP/s", spent)
 
 
 def run() -> None:
