@@ -160,14 +160,18 @@ def test_a_nan_harms_only_its_token_and_its_experts():
     assert_same(unharmed(*harmed), unharmed(*clean))
 
 
-def test_only_the_preactivations_are_kept_of_the_rows():
+@pytest.mark.parametrize(("names", "count"), [(None, 2), (["jax_ep_preactivations"], 2), ([], 0)])
+def test_only_the_preactivations_are_kept_of_the_rows(names, count):
     ids, *arrays, _ = draw("swiglu", jnp.bfloat16)
+    function = functools.partial(layer, "swiglu", ids)
+    if names is not None:
+        policy = jax.checkpoint_policies.save_only_these_names(*names)
+        function = jax.checkpoint(function, policy=policy)
     with ranks(1):
-        pull = jax.eval_shape(
-            lambda *arrays: jax.vjp(functools.partial(layer, "swiglu", ids), *arrays)[1], *arrays
-        )
-    kept = [x.shape for x in jax.tree.leaves(pull) if ids.size in x.shape]
-    assert kept == [(ids.size, 24)] * 2
+        pull = jax.eval_shape(lambda *arrays: jax.vjp(function, *arrays)[1], *arrays)
+    assert [x.shape for x in jax.tree.leaves(pull) if ids.size in x.shape] == [
+        (ids.size, 24)
+    ] * count
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 
 from jax_ep.matmul import fused, groups, primitives
@@ -25,6 +26,7 @@ from jax_ep.ops.combine import combine
 from jax_ep.ops.dispatch import dispatch
 from jax_ep.ops.plan import Plan, unpack
 
+CHECKPOINT_NAME = "jax_ep_preactivations"
 Params = dict[str, Array]
 
 
@@ -76,7 +78,8 @@ def _forward(
     bias = [cast["down_bias"]] if "down_bias" in cast else []
     product = Product("outputs", x.dtype, zero_tail=False)
     outputs = primitives.multiply(activated, cast["down"], bounds, *bias, product=product)
-    return combine(outputs, plan, weights), (plan, x, weights, params, preactivations)
+    kept = [checkpoint_name(array, CHECKPOINT_NAME) for array in preactivations]
+    return combine(outputs, plan, weights), (plan, x, weights, params, kept)
 
 
 def _backward(options: _Options, kept: Any, cotangent: Array) -> tuple[Any, ...]:

@@ -199,4 +199,28 @@ __device__ __forceinline__ void differentiate(const SlabReader<Product::kInputs>
   slab.close();
 }
 
+template <class T, Activation kActivation, Product kProduct>
+__device__ __forceinline__ void finish_with(const SlabReader<kProduct>& slab) {
+  if constexpr (kProduct == Product::kOutputs) activate<T, kActivation>(slab);
+  if constexpr (kProduct == Product::kInputs) differentiate<T, kActivation>(slab);
+}
+
+template <class T, Product kProduct>
+__device__ __forceinline__ void finish(const SlabReader<kProduct>& slab) {
+  switch (kProduct == Product::kWeights ? Activation::kNone : slab.params.problem.activation) {
+    case Activation::kSwiglu:
+      return finish_with<T, Activation::kSwiglu>(slab);
+    case Activation::kGeglu:
+      return finish_with<T, Activation::kGeglu>(slab);
+    case Activation::kSwigluOai:
+      return finish_with<T, Activation::kSwigluOai>(slab);
+    case Activation::kGelu:
+      return finish_with<T, Activation::kGelu>(slab);
+    case Activation::kRelu2:
+      return finish_with<T, Activation::kRelu2>(slab);
+    case Activation::kNone:
+      return store(slab);
+  }
+}
+
 }  // namespace jax_ep::matmul

@@ -44,7 +44,7 @@ struct Params {
 };
 
 struct alignas(16) Tile {
-  int group;        // Negative when no tile is left.
+  int group;        // Negative when no tile is left. No other field ever is.
   int top, bottom;  // Rows of the result. The tile may end before `bottom`.
   int column;
   int num_steps;

@@ -35,7 +35,7 @@ __global__ void __cluster_dims__(kClusterSize, 1, 1) __launch_bounds__(32 * kNum
   extern __shared__ __align__(1024) char memory[];  // The swizzle repeats every 1024 bytes.
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   if (threadIdx.x == 0) init_barriers(shared);
-  ptx::meet_cluster();
+  ptx::meet_cluster_relaxed();
 
   const int warp = ptx::warp_id();
   if (warp < kNumWorkerWarps) {

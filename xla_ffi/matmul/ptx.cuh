@@ -39,7 +39,12 @@ __device__ __forceinline__ uint32_t address_in(int block, const void* pointer) {
   return address;
 }
 
-// Waits for all threads of the cluster, and puts their earlier accesses before their later ones.
+// Waits for all threads of the cluster. Of their earlier accesses, it orders only what a fence has.
+__device__ __forceinline__ void meet_cluster_relaxed() {
+  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait.acquire;" ::: "memory");
+}
+
+// Likewise, and orders them all.
 __device__ __forceinline__ void meet_cluster() {
   asm volatile("barrier.cluster.arrive.release; barrier.cluster.wait.acquire;" ::: "memory");
 }
@@ -102,23 +107,19 @@ __device__ __forceinline__ bool has_passed(uint64_t& barrier, uint32_t parity) {
 }
 
 // A wait depends only on this cluster, which runs as a whole, so one that lasts a minute is a
-// fault. The clock's upper word counts in units of 4.3 s.
-#define JAX_EP_WAIT(scope)                                              \
-  asm volatile(                                                         \
-      "{ .reg .pred p; .reg .u32 start, spent;\n"                       \
-      "mbarrier.try_wait.parity.acquire." scope                         \
-      ".shared::cta.b64 p, [%0], %1;\n"                                 \
-      "@p bra DONE;\n"                                                  \
-      "mov.u32 start, %%globaltimer_hi;\n"                              \
-      "AGAIN: mbarrier.try_wait.parity.acquire." scope                  \
-      ".shared::cta.b64 p, [%0], %1;\n"                                 \
-      "@p bra DONE;\n"                                                  \
-      "mov.u32 spent, %%globaltimer_hi; sub.u32 spent, spent, start;\n" \
-      "setp.lt.s32 p, spent, 15; @p bra AGAIN;\n"                       \
-      "trap;\n"                                                         \
-      "DONE: }" ::"r"(shared_address(&barrier)),                        \
-      "r"(parity)                                                       \
-      : "memory")
+// fault. It counts the changes that it sees in the clock's upper word, which come every 4.3 s. So
+// however long the GPU serves another process, that counts as one.
+#define JAX_EP_TRY(scope) \
+  "mbarrier.try_wait.parity.acquire." scope ".shared::cta.b64 p, [%0], %1; @p bra DONE;\n"
+#define JAX_EP_WAIT(scope) \
+  asm volatile( \
+      "{ .reg .pred p; .reg .u32 last, now, ticks;\n" JAX_EP_TRY(scope) \
+      "mov.u32 last, 0; mov.u32 ticks, 0;\n" \
+      "AGAIN:\n" JAX_EP_TRY(scope) \
+      "mov.u32 now, %%globaltimer_hi; setp.ne.u32 p, now, last; mov.u32 last, now;\n" \
+      "@p add.u32 ticks, ticks, 1; setp.lt.u32 p, ticks, 16; @p bra AGAIN;\n" \
+      "trap;\n" \
+      "DONE: }" ::"r"(shared_address(&barrier)), "r"(parity) : "memory")
 
 // Until the phase with this parity has ended.
 __device__ __forceinline__ void wait(uint64_t& barrier, uint32_t parity) { JAX_EP_WAIT("cta"); }
@@ -129,6 +130,7 @@ __device__ __forceinline__ void wait_for_cluster(uint64_t& barrier, uint32_t par
 }
 
 #undef JAX_EP_WAIT
+#undef JAX_EP_TRY
 
 // Stores to a block of this cluster, and counts the bytes at that block's barrier.
 __device__ __forceinline__ void send(int block, int4& to, int4 value, uint64_t& barrier) {

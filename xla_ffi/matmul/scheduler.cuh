@@ -125,9 +125,14 @@ class TileQueue {
     ptx::wait_for_cluster(shared_.tile_filled[slot], cursor_.lap());
     tile = shared_.tiles[slot];
     cursor_.advance();
-    __syncwarp();  // Puts every lane's read before the arrival.
+    // An arrival at another block can overtake this block's loads, and a fence for the whole
+    // cluster would wait for every store in flight. So the arrival depends on all that the lanes
+    // have read.
+    const int signs = tile.group | tile.top | tile.bottom | tile.column | tile.num_steps |
+                      tile.first_row | tile.num_blank | tile.across;
+    if (__any_sync(~0u, signs < 0)) return false;
     if (ptx::lane_id() == 0) ptx::arrive_in(0, shared_.tile_freed[slot]);
-    return tile.group >= 0;
+    return true;
   }
 
  private:

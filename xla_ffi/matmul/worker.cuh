@@ -2,6 +2,7 @@
 // sum.
 #pragma once
 
+#include "xla_ffi/matmul/epilogues.cuh"
 #include "xla_ffi/matmul/scheduler.cuh"
 #include "xla_ffi/matmul/values.cuh"
 #include "xla_ffi/matmul/wgmma.cuh"
@@ -175,6 +176,21 @@ __device__ __forceinline__ void stand_by(Shared& shared, int num_steps, Cursor<k
   }
 }
 
+// A cluster's last tile has no other to hide behind, so its eight worker warps finish it
+// themselves.
+template <class T, Product kProduct>
+__device__ __forceinline__ void finish_last_tile(const Params& params, Shared& shared,
+                                                 const Tile& tile, int warp,
+                                                 Handover<T>& handover) {
+  const Strip strip = strip_of<kProduct>(tile, ptx::block_in_cluster(), warp / 4);
+  if (params.problem.has_float32_results || strip.is_empty()) return;
+#pragma unroll 1
+  for (int is_lower = 0; is_lower < 2; ++is_lower) {
+    finish<T>(SlabReader<kProduct>{params, shared, tile, strip, warp, is_lower});
+    handover.finish();
+  }
+}
+
 template <class T, Product kProduct>
 __device__ __forceinline__ void multiply_tiles(const Params& params, Shared& shared, int warp) {
   const int worker = warp / 4;
@@ -182,7 +198,10 @@ __device__ __forceinline__ void multiply_tiles(const Params& params, Shared& sha
   Cursor<kNumStages> ring;
   Handover<T> handover(shared, warp);
   wgmma::Sums sums = {};
-  for (Tile tile; queue.take(tile);) {
+  Tile tile, next;
+  if (!queue.take(next)) return;
+  do {
+    tile = next;
     const Strip strip = strip_of<kProduct>(tile, ptx::block_in_cluster(), worker);
     if (ptx::uniform(strip.is_empty())) {
       handover.finish();
@@ -199,8 +218,8 @@ __device__ __forceinline__ void multiply_tiles(const Params& params, Shared& sha
     } else {
       handover.start(sums);
     }
-  }
-  handover.finish();
+  } while (queue.take(next));
+  finish_last_tile<T, kProduct>(params, shared, tile, warp, handover);
 }
 
 }  // namespace jax_ep::matmul

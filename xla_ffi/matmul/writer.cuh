@@ -5,35 +5,14 @@
 
 namespace jax_ep::matmul {
 
-template <class T, Activation kActivation, Product kProduct>
-__device__ __forceinline__ void finish_with(const SlabReader<kProduct>& slab) {
-  if constexpr (kProduct == Product::kOutputs) activate<T, kActivation>(slab);
-  if constexpr (kProduct == Product::kInputs) differentiate<T, kActivation>(slab);
-}
-
-template <class T, Product kProduct>
-__device__ __forceinline__ void finish(const SlabReader<kProduct>& slab) {
-  switch (kProduct == Product::kWeights ? Activation::kNone : slab.params.problem.activation) {
-    case Activation::kSwiglu:
-      return finish_with<T, Activation::kSwiglu>(slab);
-    case Activation::kGeglu:
-      return finish_with<T, Activation::kGeglu>(slab);
-    case Activation::kSwigluOai:
-      return finish_with<T, Activation::kSwigluOai>(slab);
-    case Activation::kGelu:
-      return finish_with<T, Activation::kGelu>(slab);
-    case Activation::kRelu2:
-      return finish_with<T, Activation::kRelu2>(slab);
-    case Activation::kNone:
-      return store(slab);
-  }
-}
-
 template <class T, Product kProduct>
 __device__ __forceinline__ void write_tiles(const Params& params, Shared& shared, int writer) {
   const int slabs_per_half = count_pieces(kNumWorkerWarps - writer, kNumWriters);
   TileQueue queue(shared);
-  for (Tile tile; queue.take(tile);) {
+  Tile tile, next;
+  if (!queue.take(tile)) return;
+  // The last tile is left to `finish_last_tile`.
+  for (; queue.take(next); tile = next) {
     if (params.problem.has_float32_results) continue;
     // All upper rows come first, which gives the workers time to follow with the lower ones.
     const auto slab_at = [&](int turn) {
