@@ -220,6 +220,22 @@ def test_each_value_of_the_fused_gradient_is_that_of_plain_jax(activation):
 
 
 @on_hopper
+@pytest.mark.parametrize("hidden", [64, 256])
+def test_an_epilogue_that_outlasts_its_product_gives_the_same_bits_every_time(hidden):
+    """The warps that store then fall behind the others, with their memory accesses backed up."""
+    shapes = (40_000, hidden), (3, 2048, hidden), (40_000, 2048), (40_000, 2048)
+    keys = jax.random.split(jax.random.key(0), 4)
+    cotangent, down, *saved = (
+        jax.random.normal(key, shape, jnp.bfloat16) for key, shape in zip(keys, shapes, strict=True)
+    )
+    arrays = cotangent, down, saved, jnp.ones(40_000), np.int32([0, 70, 9000, 40_000])
+    step = jax.jit(functools.partial(fused.differentiate_down, activation="swiglu"))
+    wanted = step(*arrays)
+    for _ in range(200):
+        assert jax.tree.all(jax.tree.map(jnp.array_equal, step(*arrays), wanted))
+
+
+@on_hopper
 def test_kernels_replay_inside_a_loop():
     ids, x, weights, params, cotangent = draw("swiglu", jnp.bfloat16, tokens=600)
     function = functools.partial(passes, functools.partial(layer, "swiglu"))
