@@ -2,21 +2,18 @@
 
 import functools
 import importlib
-import statistics
-import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 import jax_ep
+from benchmarks import kernel_time
+from benchmarks.kernel_time import Work
 from benchmarks.workload import report
-
-STEPS = 10
-PAUSE_S = 0.1
 
 
 class Case(NamedTuple):
@@ -28,12 +25,12 @@ class Case(NamedTuple):
     even: bool = False
 
     def draw(self) -> tuple[Array, ...]:
-        """Rows, weights, a cotangent, and for each step the sizes that uniform routing gives."""
+        """Rows, weights, a cotangent, and the sizes that uniform routing gives."""
         rows, hidden, features, groups, used, even = self
         shapes = (rows, hidden), (groups, hidden, features), (rows, features)
         keys = jax.random.split(jax.random.key(0), 3)
         arrays = [jax.random.normal(k, s, jnp.bfloat16) for k, s in zip(keys, shapes, strict=True)]
-        sizes = np.random.default_rng(0).multinomial(used, np.full(groups, 1 / groups), STEPS)
+        sizes = np.random.default_rng(0).multinomial(used, np.full(groups, 1 / groups))
         if even:
             sizes[:] = used // groups
         return *arrays, jnp.asarray(sizes, jnp.int32)
@@ -63,22 +60,10 @@ def weights_gradient(rows: Array, w: Array, cotangent: Array, sizes: Array) -> A
     return jax.vjp(lambda w: jax_ep.grouped_matmul(rows, w, sizes), w)[1](cotangent)[0]
 
 
-def looped(function: Callable[..., Array]) -> Callable[..., Array]:
-    """Takes all steps in one program, because a call from Python can outlast a small product."""
-
-    def steps(rows: Array, w: Array, cotangent: Array, sizes: Array) -> Array:
-        def step(index: Array, _: Array) -> Array:
-            return function(rows, w, cotangent, sizes[index])
-
-        return lax.fori_loop(1, STEPS, step, function(rows, w, cotangent, sizes[0]))
-
-    return jax.jit(steps)
-
-
 PASSES = {
-    "forward": looped(forward),
-    "rows' gradient": looped(rows_gradient),
-    "weights' gradient": looped(weights_gradient),
+    "forward": jax.jit(forward),
+    "rows' gradient": jax.jit(rows_gradient),
+    "weights' gradient": jax.jit(weights_gradient),
 }
 
 
@@ -90,41 +75,20 @@ def load_torch() -> Any:
     return torch if torch.cuda.is_available() and hasattr(torch, "_grouped_mm") else None
 
 
-def torch_passes(torch: Any, case: Case, arrays: tuple[Array, ...]) -> dict[str, list[Callable]]:
+def torch_passes(torch: Any, case: Case, arrays: tuple[Array, ...]) -> dict[str, list[Work]]:
     """`PASSES` with PyTorch's grouped product, and with a dense one of all rows by one matrix."""
-    rows, w, cotangent, sizes = map(torch.from_dlpack, arrays)
-    ends = list(sizes.cumsum(1, dtype=torch.int32))
-    rows, cotangent = rows[: case.used], cotangent[: case.used]
-
-    def steps(multiply: Callable, left: Any, right: Any) -> None:
-        for offsets in ends:
-            multiply(left, right, offsets)
-
-    def dense(left: Any, right: Any, offsets: Any) -> Any:
-        return left @ (right[0] if right.ndim == 3 else right)
-
-    factors = (rows, w), (cotangent, w.mT), (rows.T, cotangent)
-    return {
-        name: [functools.partial(steps, multiply, *pair) for pair in factors]
-        for name, multiply in {
-            "torch._grouped_mm": torch._grouped_mm,
-            "dense cuBLAS": dense,
-        }.items()
+    rows, w, cotangent, sizes = map(torch.from_dlpack, jax.block_until_ready(arrays))
+    rows, cotangent, ends = rows[: case.used], cotangent[: case.used], sizes.cumsum(0).int()
+    products: dict[str, Callable[..., Any]] = {
+        "torch._grouped_mm": lambda left, right: torch._grouped_mm(left, right, ends),
+        "dense cuBLAS": lambda left, right: left @ (right[0] if right.ndim == 3 else right),
     }
+    factors = (rows, w), (cotangent, w.mT), (rows.T, cotangent)
 
+    def work(multiply: Callable[..., Any], *pair: Any) -> Work:
+        return Work(functools.partial(multiply, *pair), lambda _: torch.cuda.synchronize())
 
-def after_a_pause(steps: Callable[[], Any], wait: Callable[[Any], Any]) -> float:
-    """The time of a step in µs. Each run follows a pause, because a GPU that stays busy slows."""
-
-    def run() -> float:
-        time.sleep(PAUSE_S)
-        wait(steps())
-        start = time.perf_counter()
-        steps()
-        wait(steps())
-        return (time.perf_counter() - start) / (2 * STEPS) * 1e6
-
-    return statistics.median(run() for _ in range(3))
+    return {name: [work(f, *pair) for pair in factors] for name, f in products.items()}
 
 
 def time_case(case: Case, arrays: tuple[Array, ...]) -> None:
@@ -133,14 +97,15 @@ def time_case(case: Case, arrays: tuple[Array, ...]) -> None:
     print(
         f"grouped_matmul, {used} of {rows} rows x {hidden} x {features} in {groups} {kind} groups"
     )
-    torch: Any = load_torch() if jax.default_backend() == "gpu" else None
-    peers = torch_passes(torch, case, jax.block_until_ready(arrays)) if torch else {}
+    torch = load_torch() if jax.default_backend() == "gpu" else None
+    peers = torch_passes(torch, case, arrays) if torch else {}
+    works = []
     for index, (name, function) in enumerate(PASSES.items()):
-        times = {name: after_a_pause(functools.partial(function, *arrays), jax.block_until_ready)}
-        for peer, passes in peers.items():
-            times[f"  {peer}"] = after_a_pause(passes[index], lambda _: torch.cuda.synchronize())
-        for label, spent in times.items():
-            report(f"{label}, at {2 * used * hidden * features / spent / 1e6:.0f} TFLOP/s", spent)
+        works.append((name, Work(functools.partial(function, *arrays), jax.block_until_ready)))
+        works += [(f"  {peer}", passes[index]) for peer, passes in peers.items()]
+    times = kernel_time.microseconds([work for _, work in works])
+    for (label, _), time in zip(works, times, strict=True):
+        report(f"{label}, at {2 * used * hidden * features / time / 1e6:.0f} TFLOP/s", time)
 
 
 def run() -> None:
