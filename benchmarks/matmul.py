@@ -1,18 +1,19 @@
-"""`grouped_matmul` and its two gradients on one GPU, at training and decoding shapes."""
+"""`grouped_matmul` and its two gradients on one GPU, beside PyTorch and cuBLAS if installed."""
 
+import functools
+import importlib
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 import jax_ep
-from benchmarks.timing import microseconds
+from benchmarks import kernel_time
+from benchmarks.kernel_time import Work
 from benchmarks.workload import report
-
-STEPS = 10
 
 
 class Case(NamedTuple):
@@ -24,12 +25,12 @@ class Case(NamedTuple):
     even: bool = False
 
     def draw(self) -> tuple[Array, ...]:
-        """Rows, weights, a cotangent, and for each step the sizes that uniform routing gives."""
+        """Rows, weights, a cotangent, and the sizes that uniform routing gives."""
         rows, hidden, features, groups, used, even = self
         shapes = (rows, hidden), (groups, hidden, features), (rows, features)
         keys = jax.random.split(jax.random.key(0), 3)
         arrays = [jax.random.normal(k, s, jnp.bfloat16) for k, s in zip(keys, shapes, strict=True)]
-        sizes = np.random.default_rng(0).multinomial(used, np.full(groups, 1 / groups), STEPS)
+        sizes = np.random.default_rng(0).multinomial(used, np.full(groups, 1 / groups))
         if even:
             sizes[:] = used // groups
         return *arrays, jnp.asarray(sizes, jnp.int32)
@@ -59,23 +60,35 @@ def weights_gradient(rows: Array, w: Array, cotangent: Array, sizes: Array) -> A
     return jax.vjp(lambda w: jax_ep.grouped_matmul(rows, w, sizes), w)[1](cotangent)[0]
 
 
-def looped(function: Callable[..., Array]) -> Callable[..., Array]:
-    """Takes all steps in one program, because a call from Python can outlast a small product."""
-
-    def steps(rows: Array, w: Array, cotangent: Array, sizes: Array) -> Array:
-        def step(index: Array, _: Array) -> Array:
-            return function(rows, w, cotangent, sizes[index])
-
-        return lax.fori_loop(1, STEPS, step, function(rows, w, cotangent, sizes[0]))
-
-    return jax.jit(steps)
-
-
 PASSES = {
-    "forward": looped(forward),
-    "rows' gradient": looped(rows_gradient),
-    "weights' gradient": looped(weights_gradient),
+    "forward": jax.jit(forward),
+    "rows' gradient": jax.jit(rows_gradient),
+    "weights' gradient": jax.jit(weights_gradient),
 }
+
+
+def load_torch() -> Any:
+    try:
+        torch = importlib.import_module("torch")
+    except ImportError:
+        return None
+    return torch if torch.cuda.is_available() and hasattr(torch, "_grouped_mm") else None
+
+
+def torch_passes(torch: Any, case: Case, arrays: tuple[Array, ...]) -> dict[str, list[Work]]:
+    """`PASSES` with PyTorch's grouped product, and with a dense one of all rows by one matrix."""
+    rows, w, cotangent, sizes = map(torch.from_dlpack, jax.block_until_ready(arrays))
+    rows, cotangent, ends = rows[: case.used], cotangent[: case.used], sizes.cumsum(0).int()
+    products: dict[str, Callable[..., Any]] = {
+        "torch._grouped_mm": lambda left, right: torch._grouped_mm(left, right, ends),
+        "dense cuBLAS": lambda left, right: left @ (right[0] if right.ndim == 3 else right),
+    }
+    factors = (rows, w), (cotangent, w.mT), (rows.T, cotangent)
+
+    def work(multiply: Callable[..., Any], *pair: Any) -> Work:
+        return Work(functools.partial(multiply, *pair), lambda _: torch.cuda.synchronize())
+
+    return {name: [work(f, *pair) for pair in factors] for name, f in products.items()}
 
 
 def time_case(case: Case, arrays: tuple[Array, ...]) -> None:
@@ -84,9 +97,15 @@ def time_case(case: Case, arrays: tuple[Array, ...]) -> None:
     print(
         f"grouped_matmul, {used} of {rows} rows x {hidden} x {features} in {groups} {kind} groups"
     )
-    for name, function in PASSES.items():
-        time = microseconds(function, *arrays, calls=2) / STEPS
-        report(f"{name}, at {2 * used * hidden * features / time / 1e6:.0f} TFLOP/s", time)
+    torch = load_torch() if jax.default_backend() == "gpu" else None
+    peers = torch_passes(torch, case, arrays) if torch else {}
+    works = []
+    for index, (name, function) in enumerate(PASSES.items()):
+        works.append((name, Work(functools.partial(function, *arrays), jax.block_until_ready)))
+        works += [(f"  {peer}", passes[index]) for peer, passes in peers.items()]
+    times = kernel_time.microseconds([work for _, work in works])
+    for (label, _), time in zip(works, times, strict=True):
+        report(f"{label}, at {2 * used * hidden * features / time / 1e6:.0f} TFLOP/s", time)
 
 
 def run() -> None:
