@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 import jax
 
 import jax_ep
-from benchmarks import domains, fit, layer, matmul, overlap, training
+from benchmarks import domains, fit, layer, matmul, mlp, overlap, training
 from benchmarks.models import MODELS, Model
 from benchmarks.workload import Workload
 from jax_ep import launch
@@ -78,6 +78,14 @@ def for_each_model(run: Callable[[Model], None]) -> Run:
     return run_part
 
 
+def mlp_part(shapes: Sequence[mlp.Shape]) -> Run:
+    def run_part(arguments: argparse.Namespace) -> bool:
+        runs = [(functools.partial(mlp.run, s), s.estimate_bytes(), s.name) for s in shapes]
+        return any([attempt(*run) for run in runs])
+
+    return run_part
+
+
 def time_one_rank(arguments: argparse.Namespace) -> bool:
     return with_workload(lambda work: training.time_one_rank(work, arguments.ranks))(arguments)
 
@@ -89,8 +97,10 @@ PARTS = {
     "rounds": Part(
         for_each_model(layer.compare_with_the_three_calls), layer.MAX_RANKS, needs_peers=True
     ),
+    "mlp-ranks": Part(mlp_part(mlp.ON_SEVERAL_RANKS), most_ranks=8, needs_peers=True),
     "one-rank": Part(time_one_rank, most_ranks=1),
     "matmul": Part(lambda arguments: attempt(matmul.run), most_ranks=1),
+    "mlp": Part(mlp_part(mlp.SHAPES), most_ranks=1),
     "layer": Part(for_each_model(layer.compare_with_plain_jax), most_ranks=1),
     "loop": Part(for_each_model(layer.time_the_idle_rounds), most_ranks=1),
     "overlap": Part(for_each_model(overlap.run), most_ranks=1),

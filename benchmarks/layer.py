@@ -3,8 +3,6 @@
 import functools
 from typing import Any
 
-from jax import lax
-
 from benchmarks import models, plain_layer
 from benchmarks.models import Model
 from benchmarks.timing import in_turns, microseconds
@@ -13,16 +11,12 @@ from benchmarks.workload import report, sharded
 MAX_RANKS = 4  # More of DeepSeek-V3's do not fit on one H100.
 CAPACITY_FACTOR = 1.25
 BFLOAT16_ERROR = 0.01
-# `lax.ragged_dot` becomes a dense product, which cuBLAS does well and which takes minutes to tune.
-WITH_CUBLAS = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
 
 
 def compare_with_plain_jax(model: Model) -> None:
     """On one device, where plain JAX needs no collectives."""
-    ragged_experts = functools.partial(models.swiglu, matmul=lax.ragged_dot)
     ours = model.lower(models.dropless).compile()
     plain = model.lower(functools.partial(plain_layer.layer, models.swiglu)).compile()
-    ragged = model.lower(functools.partial(plain_layer.layer, ragged_experts)).compile(WITH_CUBLAS)
     params, x, *uniform = model.draw()
     cases = {"uniform": (params, x, *uniform), "real": (params, x, *models.real_routing(x))}
     for name, arguments in cases.items():
@@ -30,10 +24,6 @@ def compare_with_plain_jax(model: Model) -> None:
         our_time, plain_time = in_turns([ours, plain], *arguments, calls=3)
         report(f"{model.name}, {name} routing: moe", our_time)
         report("  sort, gathers and grouped_matmul", plain_time)
-    for name, arguments in cases.items():
-        models.check_agreement(ours(*arguments), ragged(*arguments), BFLOAT16_ERROR)
-        time = microseconds(ragged, *arguments, calls=1, runs=1)
-        report(f"  sort, gathers and lax.ragged_dot, {name} routing", time)
 
 
 def time_the_idle_rounds(model: Model) -> None:

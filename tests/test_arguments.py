@@ -35,6 +35,12 @@ def moe(expert_fn=lambda w, rows, sizes: rows, params=X[:2], weights=None, ids=I
     return jax_ep.moe(X, ids, weights, expert_fn, params, **options)
 
 
+def mlp(x=X, without=(), changes=None, **options):
+    params = {"gate": np.ones((2, 4, 3)), "up": np.ones((2, 4, 3)), "down": np.ones((2, 3, 4))}
+    params = {key: array for key, array in params.items() if key not in without} | (changes or {})
+    return jax_ep.moe_mlp(x, IDS, None, params, **{"num_experts": 6, "axis_name": "ep"} | options)
+
+
 def rows(dtype=jnp.float32):
     return jnp.zeros((60, 4), dtype)
 
@@ -124,6 +130,21 @@ def rows(dtype=jnp.float32):
         (lambda: moe(ids=IDS[:, :, None]), ValueError, r"x must have shape \[10, 2, \.\.\.\]"),
         (lambda: moe(return_load=1), TypeError, "return_load must be True or False"),
         (lambda: moe(precise_gradients=None), TypeError, "precise_gradients must be True or"),
+        (lambda: mlp(IDS), TypeError, "x must be bfloat16"),
+        (lambda: mlp(X[:, None]), ValueError, r"x must have shape \[10, hidden\]"),
+        (lambda: mlp(without=["down"]), ValueError, "params needs the key 'down'"),
+        (lambda: mlp(changes={"w1": X}), ValueError, "params has the key 'w1'"),
+        (lambda: mlp(changes={"down": X}), ValueError, r"'down'.* = \(2, 3, 4\); got \(10, 4\)"),
+        (lambda: mlp(changes={"up": np.ones((6, 4, 5))}), ValueError, "'up'.* this rank's share"),
+        (lambda: mlp(changes={"up_bias": np.ones((2, 3), int)}), TypeError, "'up_bias'.* floating"),
+        (lambda: mlp(X, ["gate"], {"gate_bias": X}), ValueError, "needs the key 'gate'"),
+        (lambda: mlp(without=["gate"]), ValueError, r"'swiglu' needs params\['gate'\].*'gelu'"),
+        (lambda: mlp(activation=" GELU"), ValueError, "'gelu' takes no params"),
+        (lambda: mlp(activation="silu"), ValueError, "activation must be a function or one of"),
+        (lambda: mlp(activation=None), TypeError, "activation must be a name or a function"),
+        (lambda: mlp(activation=lambda a, b: a[:, :1]), ValueError, "must be elementwise"),
+        (lambda: mlp(compute_dtype=FP8), ValueError, "compute_dtype must be None or the dtype"),
+        (lambda: mlp(feature_axes="ep"), ValueError, r"feature_axes must be among .*\('data',\)"),
         (lambda: moe(capacity=0), ValueError, "capacity must be at least 1"),
         (lambda: moe(capacity=4, capacity_factor=1), ValueError, "not both"),
         (lambda: moe(weights=X), ValueError, "weights must have the shape"),

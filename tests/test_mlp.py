@@ -1,4 +1,4 @@
-"""One round of the fused layer against a dense one. On a Hopper GPU this runs the kernels."""
+"""`moe_mlp` in one process, against a dense one. On a Hopper GPU this runs the kernels."""
 
 import functools
 import re
@@ -10,10 +10,8 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.sharding import AxisType
-from jax.sharding import PartitionSpec as P
 
 import jax_ep
-from jax_ep.layers import mlp
 from jax_ep.matmul import activations, fused, hopper
 from tests.test_grouped_matmul import CPUS, assert_same, may_fall_back, on_8_cpus, on_hopper
 
@@ -75,13 +73,8 @@ def dense(activation, ids, x, weights, params):
 
 
 def layer(activation, ids, x, weights, params, **options):
-    def one_rank(ids, x, weights, params):
-        plan = jax_ep.plan(ids, num_experts=EXPERTS, axis_name="ep", **options)
-        return mlp.serve(plan, x, weights, params, activation=activation)
-
-    tokens = P(jax.sharding.get_abstract_mesh().axis_names)
-    specs = tokens, tokens, tokens, P("ep")
-    return jax.shard_map(one_rank, in_specs=specs, out_specs=tokens)(ids, x, weights, params)
+    where = {"num_experts": EXPERTS, "axis_name": "ep", "activation": activation}
+    return jax_ep.moe_mlp(x, ids, weights, params, **where, **options)
 
 
 def passes(function, ids, x, weights, params, cotangent):

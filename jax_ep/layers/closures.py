@@ -40,7 +40,7 @@ def explaining_misses() -> Iterator[None]:
     except (NotImplementedError, ValueError) as error:
         if "Closing over inputs" in str(error) or "should match the aval mesh" in str(error):
             error.add_note(
-                "jax_ep.moe runs expert_fn inside a shard_map, and cannot reach arrays in global "
+                "jax_ep runs your function inside a shard_map, and cannot reach arrays in global "
                 "variables or in objects that are not pytrees. Bind them with functools.partial."
             )
         raise

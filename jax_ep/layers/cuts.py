@@ -66,6 +66,9 @@ def cut(whole: Plan, capacity: int) -> Cuts:
         message = jnp.concatenate([count_own_loads(), whole.expert_counts])
         heard = name_for_checkpoints(all_gather(message, layout))
         counts = heard[:, num_tokens:]
+        # After a failure everything seems to fit, so the experts must be given no rows.
+        sizes = jnp.where(counts[0, 0] < 0, 0, whole.group_sizes)
+        whole = dataclasses.replace(whole, group_sizes=sizes)
 
     def in_one_round() -> tuple[Plan, Plan, Array]:
         first = dataclasses.replace(whole, _layout=dataclasses.replace(layout, capacity=capacity))

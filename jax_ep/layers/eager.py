@@ -3,7 +3,7 @@
 import functools
 import inspect
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -22,15 +22,31 @@ def call(function: Callable[..., Any], owner: Any, *arguments: Any) -> Any:
     if is_in_jit or (key := _weak_key(owner)) is None:
         return jax.jit(function, inline=True)(*arguments)
     closed, results = jax.make_jaxpr(function, return_shape=True)(*arguments)
-    leaves, slot = jax.tree.leaves(arguments), _slot(key, str(closed.jaxpr))
+    leaves = jax.tree.leaves(arguments)
+    is_transformed = any(isinstance(x, jax.core.Tracer) for x in (*closed.consts, *leaves))
+    hidden = list(_find_hidden(closed.jaxpr, is_transformed))
+    slot = _slot(key, str(closed.jaxpr), tuple(map(id, hidden)))
     if not slot:
         jaxpr = rules.with_constants_first(closed, *leaves)
-        slot.append(jax.jit(functools.partial(jax.core.eval_jaxpr, jaxpr, ())))
+        # Keeping what is hidden keeps other objects from getting its ids.
+        slot += jax.jit(functools.partial(jax.core.eval_jaxpr, jaxpr, ())), hidden
     return jax.tree.unflatten(jax.tree.structure(results), slot[0](*closed.consts, *leaves))
+
+
+def _find_hidden(jaxpr: Any, is_transformed: bool) -> Iterator[Any]:
+    """What its text does not show: inner constants, callbacks, and custom rules that may run."""
+    for equation in rules.walk(jaxpr):
+        is_idle_rule = equation.primitive.name.startswith("custom_") and not is_transformed
+        for value in rules.parameters(equation):
+            yield from getattr(value, "consts", ())
+            if (callable(value) or hasattr(value, "call_wrapped")) and not is_idle_rule:
+                yield value
 
 
 def _weak_key(owner: Any) -> Any:
     """Weak, since `owner` may hold large arrays. None if it cannot be a key."""
+    if isinstance(owner, str):
+        return owner
     try:
         key = weakref.WeakMethod(owner) if inspect.ismethod(owner) else weakref.ref(owner)
         hash(key)
@@ -40,5 +56,5 @@ def _weak_key(owner: Any) -> Any:
 
 
 @functools.lru_cache(maxsize=64)
-def _slot(key: Any, text: str) -> list[Callable[..., Any]]:
+def _slot(key: Any, text: str, hidden_ids: tuple[int, ...]) -> list[Any]:
     return []

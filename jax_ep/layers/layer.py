@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.sharding import get_abstract_mesh
+from jax.sharding import PartitionSpec, get_abstract_mesh
 
 from jax_ep import _compat
 from jax_ep.backends.interface import UNROUTED, Layout
@@ -19,8 +19,11 @@ from jax_ep.layers.rounds import add_rounds
 from jax_ep.layers.tokens import Tokens
 from jax_ep.ops import axes, splits
 from jax_ep.ops.all_gather import all_gather
-from jax_ep.ops.plan import Plan, plan_one_rank
+from jax_ep.ops.arguments import as_flag, as_integer
+from jax_ep.ops.plan import Plan, choose_capacity, lay_out, plan_one_rank
 from jax_ep.ops.splits import Columns, Split
+
+DEFAULT_CAPACITY_FACTOR = 1.25
 
 
 class Load(NamedTuple):
@@ -39,60 +42,130 @@ class Load(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Layer:
-    """The static arguments. Its methods take `(x, expert_ids, weights, params)`.
+    """The static arguments.
 
     Attributes:
         serve: `(function, plan, x, weights, params) -> y`: one round on one rank.
         function: The caller's part of that, which may close over arrays.
+        tokens: None if the arrays are one rank's.
         whole: The layout with room for the worst case.
         capacity: A round's.
     """
 
     serve: Callable[..., Array]
     function: Any
+    tokens: Tokens | None
     whole: Layout
     capacity: int
     precise_gradients: bool
     return_load: bool
 
+    @classmethod
+    def make(
+        cls,
+        serve: Callable[..., Array],
+        function: Any,
+        ids: Array,
+        experts: axes.Axes,
+        tokens: Tokens | None,
+        *,
+        num_experts: Any,
+        capacity: Any,
+        capacity_factor: Any,
+        alignment: Any,
+        backend: Any,
+        precise_gradients: Any,
+        return_load: Any,
+    ) -> "Layer":
+        """Checks the keywords."""
+        if capacity is not None:
+            capacity = as_integer("capacity", capacity, least=1)
+        elif capacity_factor is None:
+            capacity_factor = DEFAULT_CAPACITY_FACTOR
+        top_k, split = ids.shape[-1], tokens.split if tokens else None
+        entries = tokens.num_per_rank * top_k if tokens else ids.size
+        whole = lay_out(ids, experts, split, num_experts, alignment, backend, num_entries=entries)
+        capacity = choose_capacity(whole, entries, capacity, capacity_factor)
+        return cls(
+            serve,
+            function,
+            tokens,
+            whole,
+            min(max(capacity, cuts.least_capacity(whole, top_k)), whole.capacity),
+            as_flag("precise_gradients", precise_gradients),
+            as_flag("return_load", return_load),
+        )
+
+    @property
+    def experts(self) -> axes.Axes:
+        return self.whole.axis_names
+
+    @property
+    def num_given_experts(self) -> int:
+        """What the caller's parameters lead with."""
+        return self.whole.num_experts if self.tokens else self.whole.num_local_experts
+
     def on_all_ranks(
-        self, tokens: Tokens, x: Any, ids: Array, weights: Array | None, params: Any
+        self,
+        tokens: Tokens,
+        arrays: tuple[Any, Array, Array | None, Any],
+        summed_axes: axes.Axes = (),
+        param_specs: Any = None,
+        adapt: Callable[[Any], Any] = lambda params: params,
     ) -> tuple[Array, Load | None]:
-        """Axes that do not split tokens stay the compiler's, for it to partition the experts."""
+        """Axes that split neither tokens nor the sum stay the compiler's, for the experts to use.
+
+        Args:
+            tokens: How they are dealt.
+            arrays: As for `on_one_rank`, but global.
+            summed_axes: Those whose devices each compute a term of the result.
+            param_specs: How each parameter is split. By default, only over the expert axes.
+            adapt: What each device does to its parameters first.
+        """
         mesh, split = get_abstract_mesh(), tokens.split
         # Under `vmap`, JAX splits the batch over its `spmd_axis_name`, which must then be manual.
-        own = split.tokens + splits.without(tuple(_compat.spmd_axes()), mesh.manual_axes)
+        own = split.tokens + summed_axes
+        own += splits.without(tuple(_compat.spmd_axes()), mesh.manual_axes)
         others = splits.without(mesh.axis_names, own + mesh.manual_axes)
         is_partial = axes.count_devices(others) > 1
         manual = own if is_partial else own + others
-        columns = Split((), (), split.hidden) if is_partial else None
+        columns = Split((), (), splits.without(split.hidden, own)) if is_partial else None
         shared, rebuild = closures.lift(self.function)
+        trees = shared, *arrays
+        specs = (
+            _for_each_leaf(shared, ()),
+            *_for_each_leaf(arrays[:3], tokens.dims),
+            _for_each_leaf(arrays[3], (self.experts,)) if param_specs is None else param_specs,
+        )
+        result_dims = (summed_axes, *tokens.dims) if summed_axes else tokens.dims
+        dtypes = [x.dtype for x in jax.tree.leaves(trees)]
 
-        def on_parts(shared: Any, x: Any, ids: Array, weights: Any, params: Any) -> Any:
+        def on_parts(*parts: Any) -> Any:
+            pairs = zip(jax.tree.leaves(parts), dtypes, strict=True)
+            leaves = [x if x.dtype == dtype else x.astype(dtype) for x, dtype in pairs]
+            shared, x, ids, weights, params = jax.tree.unflatten(jax.tree.structure(parts), leaves)
             layer = dataclasses.replace(self, function=rebuild(shared))
-            y, load = layer.on_one_rank(x, ids, weights, params, columns)
-            return y, load and _over_groups(load, splits.without(split.tokens, self.experts))
+            y, load = layer.on_one_rank(x, ids, weights, adapt(params), columns)
+            groups = splits.without(split.tokens, self.experts)
+            return y[None] if summed_axes else y, load and _over_groups(load, groups)
 
         def run(shared: Any, x: Any, ids: Array, weights: Any, params: Any) -> Any:
             x, weights = jax.tree.map(tokens.pad, (x, weights))
+            if is_partial and jax.default_backend() == "cpu":
+                shared, params = jax.tree.map(_widen, (shared, params))
             trees = shared, x, tokens.pad(ids, UNROUTED), weights, params
-            leading = ((), *[tokens.dims] * 3, (self.experts,))
-            placed = [
-                jax.tree.map(functools.partial(_place, dims, manual), tree)
-                for dims, tree in zip(leading, trees, strict=True)
-            ]
             # The caller wrote no shard_map, so the experts need not declare what varies.
             y, load = splits.shard_map(
                 on_parts,
                 wants_check=False,
-                in_specs=tuple(splits.spec(*dims) for dims in leading),
-                out_specs=(splits.spec(*tokens.dims), splits.spec()),
+                in_specs=specs,
+                out_specs=(splits.spec(*result_dims), splits.spec()),
                 axis_names=set(manual if is_partial else ()),
-            )(*placed)
-            return tokens.trim(y), load
+            )(*jax.tree.map(functools.partial(_place, manual), trees, specs))
+            return tokens.trim(lax.reduce_sum(y, [0]) if summed_axes else y), load
 
         with closures.explaining_misses():
-            return eager.call(run, self.function, shared, x, ids, weights, params)
+            return eager.call(run, self.function, *trees)
 
     def on_one_rank(
         self, x: Any, ids: Array, weights: Array | None, params: Any, columns: Split | None = None
@@ -110,10 +183,6 @@ class Layer:
             counts = rounds.expert_counts if self.return_load else None
         load = None if counts is None else self._describe_load(counts, count)
         return y.reshape(*leading, *y.shape[1:]), load
-
-    @property
-    def experts(self) -> axes.Axes:
-        return self.whole.axis_names
 
     def _serve_all(self, rounds: cuts.Cuts, x: Any, weights: Array | None, params: Any) -> Array:
         # So that gradients are summed over data-parallel groups once, and not in every round.
@@ -139,10 +208,19 @@ def _flatten(num_leading: int, x: Array) -> Array:
     return x.reshape(math.prod(x.shape[:num_leading]), *x.shape[num_leading:])
 
 
-def _place(leading: Columns, manual: axes.Axes, x: Array) -> Array:
-    """Of the `manual` axes, only `leading` may split `x`, on its first dimensions."""
+def _for_each_leaf(tree: Any, dims: Columns) -> Any:
+    return jax.tree.map(lambda _: splits.spec(*dims), tree)
+
+
+def _place(manual: axes.Axes, x: Array, wanted: PartitionSpec) -> Array:
+    """Of the `manual` axes, only those in `wanted` may split `x`."""
     dims = [splits.without(names, manual) for names in splits.typed_axes(x)]
-    return splits.reshard(x, splits.spec(*leading, *dims[len(leading) :]))
+    return splits.reshard(x, splits.spec(*splits.axes_of(wanted), *dims[len(wanted) :]))
+
+
+def _widen(x: Array) -> Array:
+    """On CPU, XLA aborts on the sum of a bfloat16 gradient in a `shard_map` over only some axes."""
+    return x.astype(jnp.float32) if x.dtype == jnp.bfloat16 else x
 
 
 def _over_groups(load: Load, names: axes.Axes) -> Load:

@@ -35,13 +35,17 @@ class Loop:
     is_precise: bool
     is_disjoint: bool = True
 
-    def agree(self, count: Array, named_axes: Set[Hashable]) -> Array:
-        """Devices that communicate during a round, along `named_axes`, must all run it."""
+    def agree(self, count: Array, named_axes: Set[Hashable] | None) -> Array:
+        """Devices that communicate during a round, along `named_axes` or any, must all run it.
+
+        XLA's permutations can wait for every device, and it may add them along any axis of its own.
+        """
         varying = _compat.varying_axes(count)
         names = tuple(
             name
             for name in get_abstract_mesh().manual_axes
-            if name in named_axes - set(self.agreed_axes)
+            if name not in self.agreed_axes
+            and (named_axes is None or name in named_axes or not _is_all_manual())
             and (name in varying or not _compat.checks_varying_axes())
         )
         return lax.pmax(count, names) if axes.count_devices(names) > 1 else count

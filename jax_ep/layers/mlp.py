@@ -37,12 +37,12 @@ class _Options:
 
 
 def serve(
+    activation: Activation,
     plan: Plan,
     x: Array,
     weights: Array | None,
     params: Mapping[str, Array],
     *,
-    activation: Activation,
     wire_dtype: DTypeLike | None = None,
 ) -> Array:
     """Dispatches, applies this rank's experts, and combines. It has first derivatives in reverse.

@@ -9,16 +9,13 @@ from jax import Array
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_ep.layers import cuts
 from jax_ep.layers.layer import Layer
 from jax_ep.layers.tokens import deal
 from jax_ep.ops import axes, cargo
-from jax_ep.ops.arguments import FLOAT_TYPES, as_array, as_flag, as_integer, as_weights
+from jax_ep.ops.arguments import FLOAT_TYPES, as_array, as_flag, as_weights
 from jax_ep.ops.combine import combine
 from jax_ep.ops.dispatch import dispatch
-from jax_ep.ops.plan import Plan, as_ids, choose_capacity, lay_out
-
-DEFAULT_CAPACITY_FACTOR = 1.25
+from jax_ep.ops.plan import Plan, as_ids
 
 
 def moe(
@@ -78,25 +75,23 @@ def moe(
             f"{type(expert_fn).__name__}"
         )
     tokens = deal(experts, [ids, *leaves], token_axes, hidden_axes, bool(jax.tree.leaves(params)))
-    if capacity is not None:
-        capacity = as_integer("capacity", capacity, least=1)
-    elif capacity_factor is None:
-        capacity_factor = DEFAULT_CAPACITY_FACTOR
-    top_k, split = ids.shape[-1], tokens.split if tokens else None
-    num_entries = tokens.num_per_rank * top_k if tokens else ids.size
-    whole = lay_out(ids, experts, split, num_experts, alignment, backend, num_entries=num_entries)
-    capacity = choose_capacity(whole, num_entries, capacity, capacity_factor)
-    layer = Layer(
+    layer = Layer.make(
         functools.partial(_serve, wire_dtype=wire_dtype, zero_tail=as_flag("zero_tail", zero_tail)),
         expert_fn,
-        whole,
-        min(max(capacity, cuts.least_capacity(whole, top_k)), whole.capacity),
-        as_flag("precise_gradients", precise_gradients),
-        as_flag("return_load", return_load),
+        ids,
+        experts,
+        tokens,
+        num_experts=num_experts,
+        capacity=capacity,
+        capacity_factor=capacity_factor,
+        alignment=alignment,
+        backend=backend,
+        precise_gradients=precise_gradients,
+        return_load=return_load,
     )
-    params = _as_params(params, whole.num_experts if tokens else whole.num_local_experts)
+    params = _as_params(params, layer.num_given_experts)
     arrays = jax.tree.unflatten(structure, leaves), ids, weights, params
-    y, load = layer.on_all_ranks(tokens, *arrays) if tokens else layer.on_one_rank(*arrays)
+    y, load = layer.on_all_ranks(tokens, arrays) if tokens else layer.on_one_rank(*arrays)
     return (y, load) if return_load else y
 
 

@@ -24,7 +24,6 @@ import numpy as np
 from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, partial_eval
-from jax.sharding import get_abstract_mesh
 
 from jax_ep import _compat
 from jax_ep.layers.loop import Loop
@@ -43,6 +42,7 @@ class _Term:
     types: Sequence[Any]
     effects: Any = dataclasses.field(repr=False)
     loop: Loop
+    permutes: bool
 
     def zeros(self) -> list[Array]:
         return [ad.instantiate_zeros(ad.Zero(aval)) for aval in self.types]
@@ -98,7 +98,9 @@ def _trace(function: Callable[[Any], Any], example: Any, loop: Loop) -> tuple[_T
         return jax.core.eval_jaxpr(jaxpr, (), *operands, *arguments)
 
     operands = list(itertools.compress(closed.consts, is_used))
-    return _Term(evaluate, closed.out_avals, jaxpr.effects, loop), operands
+    # Unlike the other collectives, `ppermute` and its kin do not name their axes in an effect.
+    permutes = any("perm" in equation.params for equation in rules.walk(jaxpr))
+    return _Term(evaluate, closed.out_avals, jaxpr.effects, loop, permutes), operands
 
 
 def _cut(values: Sequence[Any], num_last: int) -> tuple[list[Any], list[Any]]:
@@ -122,8 +124,8 @@ def _fork_jvp(primals: Arrays, tangents: Sequence[Any], *, term: _Term) -> tuple
 
 def _join(count: Array, *arrays: Array, term: _Term, in_lockstep: bool = False) -> Arrays:
     operands, sums = _cut(arrays, 2 * len(term.types))
-    names = get_abstract_mesh().manual_axes if in_lockstep else _compat.named_axes(term.effects)
-    count = term.loop.agree(count, set(names))
+    named_axes = None if in_lockstep or term.permutes else _compat.named_axes(term.effects)
+    count = term.loop.agree(count, named_axes)
     return term.loop.run(lambda i: term.evaluate(i, operands), count, sums[: len(term.types)])
 
 
@@ -177,7 +179,12 @@ def _batch_term(batch: Any, term: _Term, operands: Arrays, dims: Dims) -> _Term:
     """Its results lead with the batch."""
     mapped = _vmap(batch, term.evaluate, (None, list(dims)))
     traced = jax.make_jaxpr(mapped)(_INDEX, list(operands))
-    return _Term(lambda i, xs: mapped(i, list(xs)), traced.out_avals, traced.effects, term.loop)
+    return dataclasses.replace(
+        term,
+        evaluate=lambda i, xs: mapped(i, list(xs)),
+        types=traced.out_avals,
+        effects=traced.effects,
+    )
 
 
 def _batch_fork(batch: Any, count: Array, operands: Arrays, dims: Dims, *, term: _Term) -> Any:

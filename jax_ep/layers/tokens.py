@@ -18,7 +18,8 @@ from jax_ep.ops.splits import Columns, Split
 from jax_ep.runtime.errors import FallbackWarning
 
 # An Auto axis does not show in any type, so only the words of its name tell what it splits.
-_MODEL_WORDS = {"tensor", "model", "tp", "mp", "mlp", "stage", "pipeline", "pp"}
+_TENSOR_WORDS = {"tensor", "model", "tp", "mp", "mlp"}
+_MODEL_WORDS = _TENSOR_WORDS | {"stage", "pipeline", "pp"}
 _SEQUENCE_WORDS = {"context", "sequence", "seq", "cp", "sp"}
 _BATCH_WORDS = {"data", "batch", "dp", "ddp", "fsdp", "hsdp", "replica", "replicas", "replicate"}
 
@@ -123,11 +124,16 @@ def _guess_auto_axes(experts: Axes, split: Split, has_sequence: bool) -> Axes:
     )
 
 
+def guess_tensor_axes() -> Axes:
+    """The Auto axes whose names say that they split the experts' matrices."""
+    return tuple(name for name in get_abstract_mesh().auto_axes if _words(name) & _TENSOR_WORDS)
+
+
 def _warn_of_doubts(guess: Axes, token_axes: Axes) -> None:
     known = _BATCH_WORDS | _SEQUENCE_WORDS
     if doubts := [name for name in guess if count_devices([name]) > 1 and not _words(name) & known]:
         warnings.warn(
-            f"jax_ep.moe guesses that the Auto axes {doubts!r} split the tokens, and so gathers "
+            f"jax_ep guesses that the Auto axes {doubts!r} split the tokens, and so gathers "
             f"params along them. If they do, pass token_axes={token_axes!r}. If they split params, "
             "leave them out of token_axes.",
             FallbackWarning,

@@ -31,4 +31,10 @@ NAMED = GATED | UNGATED
 def apply(activation: Activation, preactivations: Sequence[Array]) -> Array:
     """In float32."""
     function = NAMED[activation] if isinstance(activation, str) else activation
-    return function(*(x.astype(jnp.float32) for x in preactivations)).astype(jnp.float32)
+    result = function(*(x.astype(jnp.float32) for x in preactivations))
+    if (shape := getattr(result, "shape", type(result).__name__)) != preactivations[0].shape:
+        raise ValueError(
+            f"activation must be elementwise, but for arguments of shape {preactivations[0].shape} "
+            f"it returned {shape}"
+        )
+    return result.astype(jnp.float32)

@@ -1,7 +1,7 @@
 """What the primitives' differentiation and batching rules have in common."""
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -34,3 +34,18 @@ def with_constants_first(closed: Any, *arguments: Any) -> Any:
     """A jaxpr that takes `closed.consts` as arguments. It holds no tracers, so it can be cached."""
     evaluate = functools.partial(jax.core.eval_jaxpr, closed.jaxpr)
     return jax.make_jaxpr(evaluate)(list(closed.consts), *arguments).jaxpr
+
+
+def walk(jaxpr: Any) -> Iterator[Any]:
+    """Its equations, and those of the jaxprs in their parameters."""
+    for equation in jaxpr.eqns:
+        yield equation
+        for value in parameters(equation):
+            if hasattr(value, "eqns"):
+                yield from walk(value)
+
+
+def parameters(equation: Any) -> Iterator[Any]:
+    """Its parameters, with those in tuples one by one."""
+    for value in equation.params.values():
+        yield from value if isinstance(value, tuple) else [value]

@@ -98,10 +98,10 @@ def without(names: Axes, others: Sequence[Any]) -> Axes:
 
 def typed_axes(x: Array) -> Columns:
     """The Explicit axes of each dimension."""
-    return _axes_of(jax.typeof(x).sharding.spec)
+    return axes_of(jax.typeof(x).sharding.spec)
 
 
-def _axes_of(dims: PartitionSpec) -> Columns:
+def axes_of(dims: PartitionSpec) -> Columns:
     return tuple(() if names is None else as_axes("spec", names) for names in dims.partitions)
 
 
@@ -111,7 +111,7 @@ def spec(*dims: Axes) -> PartitionSpec:
 
 def reshard(x: Array, wanted: PartitionSpec) -> Array:
     """Along Explicit axes. `shard_map` does the same along Auto axes by itself."""
-    dims = [without(names, get_abstract_mesh().auto_axes) for names in _axes_of(wanted)]
+    dims = [without(names, get_abstract_mesh().auto_axes) for names in axes_of(wanted)]
     dims += [()] * (x.ndim - len(dims))
     return x if tuple(dims) == typed_axes(x) else jax.reshard(x, spec(*dims))
 

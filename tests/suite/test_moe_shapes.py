@@ -151,6 +151,20 @@ def test_weights_stay_split_over_an_auto_tensor_axis_before_the_experts(backend)
     assert mesh.shape["tensor"] == 1 or not re.search(rf"f32\[2,{HIDDEN},14\]", text)
 
 
+def test_a_bfloat16_gradient_is_summed_over_groups_beside_a_tensor_axis(backend):
+    mesh = make_mesh(("data", "tensor", "ep"), AxisType.Auto)
+    case = Case(backend, mesh, (mesh.size,))
+    ids, x, _, w = case.place(P(("data", "ep")))
+
+    def total(w):
+        return case.layer(ids, jnp.ones_like(x, w.dtype), None, w).sum()
+
+    with jax.set_mesh(mesh):
+        gradient = jit(lambda w: jax.grad(total)(w.astype(jnp.bfloat16)))(w)
+    counts = np.bincount(case.ids[case.ids >= 0], minlength=case.num_experts)
+    assert_close(gradient, np.repeat(counts[:, None], HIDDEN, axis=1))
+
+
 @both_axis_types
 def test_vmap_over_the_stages_of_a_pipeline(backend, axis_type):
     mesh = make_mesh(("stage", "data", "ep"), axis_type)
@@ -172,25 +186,78 @@ def test_vmap_over_the_stages_of_a_pipeline(backend, axis_type):
     assert_close((y, d_x, d_w), (wanted * np.reshape([1, -1], (2, 1, 1)), wanted_d_x, wanted_d_w))
 
 
+@pytest.mark.parametrize("kind", ["compiler's", "own"])
+def test_groups_stay_in_step_where_their_experts_permute(backend, kind):
+    """Only the first group overflows. On CPU, a permutation waits for the devices of both."""
+    mesh = make_mesh(("data", "tensor", "ep"), AxisType.Auto)
+    num_ranks, num_shards = mesh.shape["ep"], mesh.shape["tensor"]
+    where = {"num_experts": num_ranks, "axis_name": "ep", "backend": backend}
+    ids = np.arange(8 * mesh.size, dtype=np.int32)[:, None] % num_ranks
+    ids[: len(ids) // mesh.shape["data"]] = 0
+    x, w = np.ones((len(ids), 4), np.float32), np.ones((num_ranks, 4, 8), np.float32)
+
+    def layer(ids, x, w):
+        def experts(w, rows, _):
+            if kind == "own":
+                shift = [(i, (i + 1) % num_shards) for i in range(num_shards)]
+                return 8 * jax.lax.ppermute(rows, "tensor", shift)
+            return jnp.add(*jnp.split(rows @ w[0], 2, axis=1))
+
+        return jax_ep.moe(x, ids, None, experts, w, **where)
+
+    specs = P(("data", "ep")), P(("data", "ep")), P("ep", None, "tensor")
+    if kind == "own":
+        layer = jax.shard_map(layer, in_specs=specs, out_specs=specs[0], check_vma=False)
+    with jax.set_mesh(mesh):
+        y = jit(layer)(*(place(a, mesh, s) for a, s in zip((ids, x, w), specs, strict=True)))
+    assert_close(y, 8 * x)
+
+
+class Eager:
+    def __init__(self, backend, caplog):
+        self.case = Case(backend, make_mesh(("ep",), AxisType.Auto), (3 * jax.device_count(),))
+        self.caplog = caplog
+
+    def count_compilations(self, experts, factor):
+        ids, x, weights, w = self.case.place(P("ep"))
+        self.caplog.clear()
+        with jax.set_mesh(self.case.mesh), jax.log_compiles():
+            y = jax_ep.moe(x, ids, weights, experts, w, **self.case.where)
+        assert_close(y, factor * self.case.wanted()[0])
+        return sum("Compiling" in message for message in self.caplog.messages)
+
+
 def test_outside_jit_it_compiles_once_and_sees_what_has_changed(backend, caplog):
-    mesh = make_mesh(("ep",), AxisType.Auto)
-    case = Case(backend, mesh, (3 * mesh.size,))
-    ids, x, weights, w = case.place(P("ep"))
-    settings = {"shared": np.ones(HIDDEN, np.float32), "factor": 1}
+    eager, settings = Eager(backend, caplog), {"shared": np.ones(HIDDEN, np.float32), "factor": 1}
 
     def experts(w, rows, sizes):
-        return scale_rows(w, rows, sizes) * settings["shared"] * settings["factor"]
+        return scale_rows(w, rows, sizes) * jax.nn.relu(settings["shared"]) * settings["factor"]
 
-    def count_compilations(factor):
-        caplog.clear()
-        with jax.set_mesh(mesh), jax.log_compiles():
-            y = jax_ep.moe(x, ids, weights, experts, w, **case.where)
-        assert_close(y, factor * case.wanted()[0])
-        return sum("Compiling" in message for message in caplog.messages)
-
-    assert count_compilations(1) > 0
-    assert count_compilations(1) == 0
+    assert eager.count_compilations(experts, 1) > 0
+    assert eager.count_compilations(experts, 1) == 0
     settings["shared"] = 2 * settings["shared"]
-    assert count_compilations(2) == 0
+    assert eager.count_compilations(experts, 2) == 0
     settings["factor"] = 3
-    assert count_compilations(6) == 1
+    assert eager.count_compilations(experts, 6) == 1
+
+
+def test_outside_jit_it_sees_what_a_jaxprs_text_hides(backend):
+    ids, x, state = np.zeros((1, 1), np.int32), np.ones((1, 2), np.float32), {}
+
+    def in_a_constant(_, rows, __):
+        factor = state["factor"]
+        return jax.jit(lambda rows: rows * factor)(rows)
+
+    def in_a_rule(_, rows, __):
+        factor, same = state["factor"], jax.custom_vjp(lambda rows: rows)
+        same.defvjp(lambda rows: (rows, None), lambda _, cotangent: (cotangent * factor,))
+        return same(rows)
+
+    def layer(experts, x):
+        return jax_ep.moe(x, ids, None, experts, (), num_experts=1, axis_name="ep", backend=backend)
+
+    with jax.set_mesh(Mesh(np.reshape(jax.devices(), (-1, 1)), ("tensor", "ep"))):
+        for factor in 2, 3:
+            state["factor"] = factor * x[0]
+            assert_close(layer(in_a_constant, x), factor * x)
+            assert_close(jax.vjp(functools.partial(layer, in_a_rule), x)[1](x), (factor * x,))

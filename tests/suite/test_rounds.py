@@ -270,3 +270,15 @@ def test_strict_promotion_and_named_scopes(backend):
     assert_close(compiled(*arguments), (y, y, -128.0 * (ids >= 0)))
     for name in "plan", "dispatch", "experts", "combine":
         assert f"jax_ep_{name}" in "".join(compiled.as_text().split("op_name")[1:])
+
+
+def test_after_a_failure_the_experts_get_no_more_rows_than_there_is_room_for(backend, monkeypatch):
+    ranks = Ranks.exactly(2, backend)
+    monkeypatch.setattr(cuts, "all_gather", lambda x, _: jnp.stack([0 * x - 1] * 2))
+
+    def first_sizes(ids):
+        rounds = cuts.cut(ranks.plan(ids, 2), capacity=2)
+        return rounds.first.group_sizes, rounds.count
+
+    actual = ranks.run(first_sizes, np.zeros((2, 9, 1), np.int32))
+    assert_close(actual, (np.zeros((2, 1)), np.ones(2)))

@@ -55,7 +55,9 @@ std::string read_report(Report& report, const char* noun) {
         text << " with rows of " << report.row_bytes << " bytes";
       text << ", but " << name_rank(report, report.peer, noun) << " ran "
            << name_of(report.peer_operation)
-           << (report.peer_operation == report.operation ? " with other shapes or settings, or as another call" : "")
+           << (report.peer_operation == report.operation
+                   ? " with other shapes or settings, or as another call"
+                   : "")
            << ". All ranks must run the same operations in the same order.";
       break;
     case Failure::kPeerGaveUp:

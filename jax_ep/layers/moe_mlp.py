@@ -1,0 +1,205 @@
+"""`moe_mlp`: the whole layer with fused experts. Its arguments, and tensor parallelism."""
+
+import functools
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.sharding import PartitionSpec, get_abstract_mesh
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_ep import _compat
+from jax_ep.layers import mlp
+from jax_ep.layers.layer import Layer
+from jax_ep.layers.tokens import Tokens, deal, guess_tensor_axes
+from jax_ep.matmul import activations
+from jax_ep.matmul.activations import Activation
+from jax_ep.ops import axes, cargo, splits
+from jax_ep.ops.arguments import FLOAT_TYPES, as_array, as_flag, as_weights
+from jax_ep.ops.plan import as_ids
+
+_SHAPES = {
+    "gate": "EHF",
+    "up": "EHF",
+    "down": "EFH",
+    "gate_bias": "EF",
+    "up_bias": "EF",
+    "down_bias": "EH",
+}
+
+
+def moe_mlp(
+    x: ArrayLike,
+    expert_ids: ArrayLike,
+    weights: ArrayLike | None,
+    params: Mapping[str, ArrayLike],
+    *,
+    num_experts: int,
+    axis_name: Hashable | tuple[Hashable, ...],
+    activation: str | Callable[..., Array] = "swiglu",
+    compute_dtype: DTypeLike | None = None,
+    capacity: int | None = None,
+    capacity_factor: float | None = None,
+    alignment: int = 1,
+    backend: str = "auto",
+    wire_dtype: DTypeLike | None = None,
+    zero_tail: bool = True,
+    token_axes: Hashable | tuple[Hashable, ...] | PartitionSpec | None = None,
+    hidden_axes: Hashable | tuple[Hashable, ...] | None = None,
+    feature_axes: Hashable | tuple[Hashable, ...] | None = None,
+    return_load: bool = False,
+    precise_gradients: bool = True,
+) -> Any:
+    """`moe` with experts `act(x @ gate + gate_bias, x @ up + up_bias) @ down + down_bias`.
+
+    Its backward pass keeps only the preactivations and the plan. It has first derivatives, in
+    reverse mode. Keywords that are not described here are those of `moe`.
+
+    Args:
+        x: bfloat16, float16 or float32 [..., H].
+        expert_ids: Integers [..., K].
+        weights: Floats [..., K], or None for ones.
+        params: `"up"` [E, H, F] and `"down"` [E, F, H], and any of `"gate"` [E, H, F],
+            `"gate_bias"` and `"up_bias"` [E, F], and `"down_bias"` [E, H]. They are cast to the
+            dtype of `x`. Inside a `shard_map` over `axis_name`, E is this rank's share.
+        activation: "swiglu", "geglu" or "swiglu_oai" with a gate, and "gelu" or "relu2" without.
+            Or an elementwise function of `(gate, up)` or of `(up)`, which is not fused.
+        compute_dtype: None, or the dtype of `x`.
+        zero_tail: Has no effect, since nothing reads the tail.
+        feature_axes: The mesh axes that split F, over which the result is summed. For global
+            arrays they are by default the Explicit axes in the type of `"up"`, and the Auto axes
+            with names such as "tensor" or "model". Inside `shard_map` there are none by default.
+
+    Returns:
+        An array like `x`, or with `return_load` a pair of that and a `jax_ep.Load`.
+    """
+    experts, ids = axes.expert_axes(axis_name), as_ids(expert_ids, any_leading=True)
+    x = _as_tokens(x, ids.shape[:-1], compute_dtype)
+    weights = None if weights is None else as_weights(weights, ids.shape)
+    cargo.choose_encoding(wire_dtype)
+    as_flag("zero_tail", zero_tail)
+    _check_keys(params)
+    tokens = deal(experts, [ids, x], token_axes, hidden_axes, has_params=True)
+    layer = Layer.make(
+        functools.partial(mlp.serve, wire_dtype=wire_dtype),
+        _as_activation(activation, "gate" in params),
+        ids,
+        experts,
+        tokens,
+        num_experts=num_experts,
+        capacity=capacity,
+        capacity_factor=capacity_factor,
+        alignment=alignment,
+        backend=backend,
+        precise_gradients=precise_gradients,
+        return_load=return_load,
+    )
+    arrays = _as_params(params, layer.num_given_experts, x.shape[-1])
+    features = _choose_feature_axes(feature_axes, experts, tokens, arrays["up"])
+    adapt = functools.partial(_keep_one_down_bias, features)
+    if tokens:
+        names = {"E": experts, "H": (), "F": features}
+        specs = {key: splits.spec(*map(names.__getitem__, _SHAPES[key])) for key in arrays}
+        y, load = layer.on_all_ranks(tokens, (x, ids, weights, arrays), features, specs, adapt)
+    else:
+        y, load = layer.on_one_rank(x, ids, weights, adapt(arrays))
+        y = lax.psum(y, features) if features else y
+    return (y, load) if return_load else y
+
+
+def _keep_one_down_bias(features: axes.Axes, params: mlp.Params) -> mlp.Params:
+    """The results of the devices on `features` are summed, so all but the first get zeros."""
+    if not features or "down_bias" not in params:
+        return params
+    return params | {"down_bias": jnp.where(lax.axis_index(features) == 0, params["down_bias"], 0)}
+
+
+def _choose_feature_axes(
+    given: Any, experts: axes.Axes, tokens: Tokens | None, up: Array
+) -> axes.Axes:
+    mesh, width = get_abstract_mesh(), up.shape[2]
+    if given is None:
+        if tokens is None:
+            return ()
+        taken = (*tokens.split.tokens, *_compat.spmd_axes())
+        typed = splits.without(splits.typed_axes(up)[2], taken)
+        guess = typed + splits.without(guess_tensor_axes(), taken)
+        chosen = guess if width % axes.count_devices(guess) == 0 else typed
+        return tuple(name for name in chosen if mesh.shape[name] > 1)
+    names = axes.as_axes("feature_axes", given)
+    if tokens is None:
+        allowed, where = splits.without(mesh.manual_axes, experts), "of this shard_map"
+    else:
+        allowed = splits.without(mesh.axis_names, mesh.manual_axes + tokens.split.tokens)
+        where = "that split no tokens"
+    if splits.without(names, allowed):
+        raise ValueError(f"feature_axes must be among the axes {where}, {allowed!r}; got {given!r}")
+    if tokens and width % axes.count_devices(names) != 0:
+        raise ValueError(
+            f"params['up'] has shape {up.shape}, whose F is not a multiple of the "
+            f"{axes.count_devices(names)} devices on feature_axes={given!r}"
+        )
+    return names
+
+
+def _as_tokens(x: Any, leading: tuple[int, ...], compute_dtype: Any) -> Array:
+    x = as_array("x", x)
+    if x.dtype not in FLOAT_TYPES:
+        raise TypeError(f"x must be bfloat16, float16 or float32; got {x.dtype}")
+    if x.shape[:-1] != leading:
+        sizes = ", ".join(map(str, leading))
+        raise ValueError(f"x must have shape [{sizes}, hidden], like expert_ids; got {x.shape}")
+    if compute_dtype is not None and x.dtype != compute_dtype:
+        raise ValueError(
+            f"compute_dtype must be None or the dtype of x, {x.dtype}, since moe_mlp multiplies "
+            f"in no other; got {compute_dtype!r}"
+        )
+    return x
+
+
+def _check_keys(params: Any) -> None:
+    if not isinstance(params, Mapping):
+        raise TypeError(
+            f"params must be a mapping with 'up' and 'down'; got {type(params).__name__}"
+        )
+    if unknown := [key for key in params if key not in _SHAPES]:
+        raise ValueError(f"params has the key {unknown[0]!r}, which is none of {list(_SHAPES)}")
+    for key in "up", "down", *["gate"] * ("gate_bias" in params):
+        if key not in params:
+            raise ValueError(f"params needs the key {key!r}; it has {list(params)}")
+
+
+def _as_params(params: Mapping[str, Any], num_experts: int, hidden: int) -> mlp.Params:
+    arrays = {key: as_array(f"params[{key!r}]", value) for key, value in params.items()}
+    sizes = {"E": num_experts, "H": hidden, "F": (0, *arrays["up"].shape)[-1]}
+    for key in sorted(arrays, key=lambda key: key != "up"):
+        array, wanted = arrays[key], tuple(sizes[letter] for letter in _SHAPES[key])
+        if array.shape != wanted:
+            raise ValueError(
+                f"params[{key!r}] must have shape [{', '.join(_SHAPES[key])}] = {wanted}; got "
+                f"{array.shape}. Inside shard_map, E is this rank's share of the experts"
+            )
+        if not jnp.issubdtype(array.dtype, jnp.floating):
+            raise TypeError(f"params[{key!r}] must have a floating-point dtype; got {array.dtype}")
+    return arrays
+
+
+def _as_activation(activation: Any, has_gate: bool) -> Activation:
+    if isinstance(activation, str):
+        name = activation.strip().lower()
+        if name not in activations.NAMED:
+            raise ValueError(
+                f"activation must be a function or one of {list(activations.NAMED)}; got "
+                f"{activation!r}"
+            )
+        if (name in activations.GATED) != has_gate:
+            others = list(activations.GATED if has_gate else activations.UNGATED)
+            raise ValueError(
+                f"activation={name!r} {'takes no' if has_gate else 'needs'} params['gate']; "
+                f"these params suit {others}"
+            )
+        return name
+    if not callable(activation):
+        raise TypeError(f"activation must be a name or a function; got {type(activation).__name__}")
+    return activation
