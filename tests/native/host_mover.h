@@ -94,10 +94,10 @@ class HostMover {
         store(own_sum.data(), sums);
         sums.assign(sums.size(), 0);
       }
-      if (i == own.joins) add(own_sum.data(), 1);
+      if (i == own.joins && own.ends != own.kNone) add(own_sum.data(), 1);
       if (i == batch.run(run).end) break;
       const Link link = batch.links[i];
-      if (i == own.lone) {
+      if (i == own.joins && own.ends == own.kNone) {
         auto row = load(view[link]);
         for (auto& value : row) value *= link.weight();
         store(own_sum.data(), row);

@@ -156,11 +156,11 @@ def test_a_bfloat16_gradient_is_summed_over_groups_beside_a_tensor_axis(backend)
     case = Case(backend, mesh, (mesh.size,))
     ids, x, _, w = case.place(P(("data", "ep")))
 
-    def total(w):
+    def total(w, ids, x):
         return case.layer(ids, jnp.ones_like(x, w.dtype), None, w).sum()
 
     with jax.set_mesh(mesh):
-        gradient = jit(lambda w: jax.grad(total)(w.astype(jnp.bfloat16)))(w)
+        gradient = jit(jax.grad(total))(w.astype(jnp.bfloat16), ids, x)
     counts = np.bincount(case.ids[case.ids >= 0], minlength=case.num_experts)
     assert_close(gradient, np.repeat(counts[:, None], HIDDEN, axis=1))
 

@@ -85,7 +85,7 @@ class ArithmeticMover {
     __device__ const char* operator[](Link link) const { return dots[link]; }
   };
 
-  // One loop takes all three steps, so that its reads and its stores are inlined once.
+  // One loop takes all the steps, so that its code for reading and storing is inlined once.
   template <class Sequence>
   __device__ void sum_tile(Sequence& sequence, const Batch& batch, const View& view, int run,
                            Batch::OwnSum own, int offset, int num_bytes) {
@@ -93,53 +93,58 @@ class ArithmeticMover {
     const Span links = batch.run(run);
     char* hub = view.hubs[batch.hubs[run]] + offset;
     Wide sums[kUnits] = {};
+    int step = own.ends != own.kNone ? kOwnRows : own.joins != own.kNone ? kBeforeOwnSum : kRest;
 #pragma unroll 1
-    for (int i = links.begin, step = own.ends == own.kNone ? kRest : kOwnRows;;) {
-      for (const int end = step == kRest      ? links.end
-                           : step == kOwnRows ? own.ends
-                                              : own.joins;
-           i < end; ++i) {
+    for (int i = links.begin;;) {
+      const int end = step == kRest ? links.end : step == kOwnRows ? own.ends : own.joins;
+      for (; i < end; ++i) {
         const Link link = batch.links[i];
         if (!link.leads_somewhere()) continue;
-        Tile tile = reader_.read(sequence, view[link] + offset, num_bytes);
-        if (i == own.lone) {
+        add_weighted(sums, reader_.read(sequence, view[link] + offset, num_bytes), link.weight());
+      }
+      if (step == kOwnRows && own.joins <= own.ends + 1) {
+        // The first two terms of a sum commute, so the own sum need only be rounded.
 #pragma unroll
-          for (Unit& unit : tile.units) unit = times(unit, link.weight());
-        }
-        add_weighted(sums, tile, i == own.lone ? 1 : link.weight());
-      }
-      // With too few registers for two sums, the own one waits in the hub, where each lane reads
-      // back only what it wrote. It need not if it is one of the first two terms, which commute.
-      const bool waits = own.joins > own.ends + 1;
-      if (step == kRest || (step == kOwnRows && waits)) {
-        store(hub, num_bytes, view.hubs_are_staged || step != kRest,
-              [&](int unit) { return sums[unit].narrow(); });
-        if (step == kRest) return;
-      }
-      Tile own_sum;
-      if (step == kBeforeOwnSum) {
-        own_sum.load(hub, num_bytes);
-      } else {
+        for (Wide& sum : sums) sum = Wide::widen(sum.narrow());
+        step = kRest;
+      } else if (step == kBeforeOwnSum && own.ends == own.kNone) {
+        const Link link = batch.links[i++];
+        const Tile row = reader_.read(sequence, view[link] + offset, num_bytes);
 #pragma unroll
         for (int unit = 0; unit < kUnits; ++unit) {
-          own_sum.units[unit] = sums[unit].narrow();
-          sums[unit] = {};
+          Wide product{};
+          add_weighted(product, row.units[unit], link.weight());
+          add_weighted(sums[unit], product.narrow(), 1);
         }
+        step = kRest;
+      } else if (step == kBeforeOwnSum) {
+        Tile own_sum;
+        own_sum.load(hub, num_bytes);  // Each lane reads only what it stored itself.
+        add_weighted(sums, own_sum, 1);
+        step = kRest;
+      } else {
+        // There are too few registers for two sums, so the own one waits in the hub.
+        store(hub, num_bytes, view.hubs_are_staged || step == kOwnRows,
+              [&](int unit) { return sums[unit].narrow(); });
+        if (step == kRest) return;
+#pragma unroll
+        for (Wide& sum : sums) sum = {};
+        step = kBeforeOwnSum;
       }
-      step = step == kOwnRows && waits ? kBeforeOwnSum : kRest;
-      if (step == kRest) add_weighted(sums, own_sum, 1);
+    }
+  }
+
+  static __device__ void add_weighted(Wide& sum, Unit unit, float weight) {
+    const Wide wide = Wide::widen(unit);
+#pragma unroll
+    for (int j = 0; j < Wide::kCount; ++j) {
+      sum.values[j] = fma(typename Wide::Wide{weight}, wide.values[j], sum.values[j]);
     }
   }
 
   static __device__ void add_weighted(Wide (&sums)[kUnits], const Tile& tile, float weight) {
 #pragma unroll
-    for (int i = 0; i < kUnits; ++i) {
-      const Wide wide = Wide::widen(tile.units[i]);
-#pragma unroll
-      for (int j = 0; j < Wide::kCount; ++j) {
-        sums[i].values[j] = fma(typename Wide::Wide{weight}, wide.values[j], sums[i].values[j]);
-      }
-    }
+    for (int i = 0; i < kUnits; ++i) add_weighted(sums[i], tile.units[i], weight);
   }
 
   static __device__ Unit times(Unit unit, float weight) {

@@ -54,9 +54,8 @@ struct Batch {
   struct OwnSum {
     static constexpr uint8_t kNone = 0xff;
 
-    uint8_t lone = kNone;   // The run's only row.
-    uint8_t ends = kNone;   // Or else the rows come first and end here, and a new sum starts,
-    uint8_t joins = kNone;  // to which theirs is added here.
+    uint8_t ends = kNone;   // Several rows come first and end here, where a new sum starts.
+    uint8_t joins = kNone;  // Here their sum is added to that, or here is the run's only row.
   };
 
   Link links[kMaxLinks];
@@ -182,7 +181,7 @@ JAX_EP_WORKER void set_rows_apart(Batch& batch) {
       first_row = i;
     }
     Batch::OwnSum own;
-    if (num_rows == 1) own.lone = first_row;
+    if (num_rows == 1) own.joins = first_row;
     if (num_rows > 1) {
       own.ends = links.begin + num_rows;
       own.joins = first_row + num_rows;
