@@ -102,7 +102,7 @@ PARTS = {
     "matmul": Part(lambda arguments: attempt(matmul.run), most_ranks=1),
     "mlp": Part(mlp_part(mlp.SHAPES), most_ranks=1),
     "layer": Part(for_each_model(layer.compare_with_plain_jax), most_ranks=1),
-    "loop": Part(for_each_model(layer.time_the_idle_rounds), most_ranks=1),
+    "loop": Part(for_each_model(layer.time_the_idle_loop), most_ranks=1),
     "overlap": Part(for_each_model(overlap.run), most_ranks=1),
 }
 

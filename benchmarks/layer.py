@@ -26,7 +26,7 @@ def compare_with_plain_jax(model: Model) -> None:
         report("  sort, gathers and grouped_matmul", plain_time)
 
 
-def time_the_idle_rounds(model: Model) -> None:
+def time_the_idle_loop(model: Model) -> None:
     """What `moe` pays to be ready for further rounds, on a GPU that no other rank competes for.
 
     A lone rank may need them only if its capacity is below the worst case, so some choices go
