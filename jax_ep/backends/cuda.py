@@ -38,7 +38,7 @@ def lower(
     if not has_peers:
         _check_limits(shape)
         attributes = _share_sms(state, max_sms=0)
-    elif isinstance(mesh, Mesh) and set(mesh.devices.flat) <= set(one_process.gpus()):
+    elif _is_in_one_process(mesh):
         attributes = _place_in_one_process(state, shape, mesh, layout)
         variant = "_in_one_process"
     else:
@@ -70,6 +70,23 @@ def lower(
     return emit(ctx, *operands)
 
 
+def label_domains(mesh: Any, layout: Layout) -> np.ndarray:
+    """[groups, ranks]: the NVLink domain of each rank. The session must know of some."""
+    labels = np.array(label_processes(session.nvlink_domains() or ()), np.int32)
+    if _is_in_one_process(mesh):
+        return labels[_gpu_groups(mesh, layout)]
+    return labels[_process_groups(mesh, layout)]
+
+
+def _is_in_one_process(mesh: Any) -> bool:
+    return isinstance(mesh, Mesh) and set(mesh.devices.flat) <= set(one_process.gpus())
+
+
+def _gpu_groups(mesh: Any, layout: Layout) -> np.ndarray:
+    """[groups, ranks]: the index of each rank's GPU among this process's."""
+    return np.vectorize(one_process.gpus().index, otypes=[np.int32])(group_devices(mesh, layout))
+
+
 def _share_sms(state: session.Session, max_sms: int, default: int | None = None) -> dict[str, Any]:
     """How many SMs to use, out of how many. 0 means all of the GPU's."""
     wanted = state.config.num_sms or default or (OVERLAP_SMS if state.config.overlap else "all")
@@ -93,14 +110,13 @@ def _place_in_processes(
 
 
 def _place_in_one_process(
-    state: session.Session, shape: Any, mesh: Mesh, layout: Layout
+    state: session.Session, shape: Any, mesh: Any, layout: Layout
 ) -> dict[str, Any]:
     """Likewise. Whatever can refuse the call without the workspaces comes before them."""
-    gpus = one_process.gpus()
-    groups = np.vectorize(gpus.index, otypes=[np.int32])(group_devices(mesh, layout))
+    groups = _gpu_groups(mesh, layout)
     _check_limits(shape)
     one_process.check_groups(groups, state.config)
-    shape.check_workspace(len(gpus), state.config.workspace_bytes)
+    shape.check_workspace(len(one_process.gpus()), state.config.workspace_bytes)
     sms = _share_sms(state, session.connect_gpus().admit(groups))
     return sms | {"processes": groups.ravel(), "domains": np.zeros(groups.size, np.int32)}
 

@@ -24,6 +24,7 @@ from jax.sharding import Mesh
 BACKENDS = ("auto", "cuda", "xla")
 
 MAX_ARRAYS = 8  # In one dispatch.
+MAX_TOP_K = 128  # The kernels' limit.
 FP8_GROUP = 128  # Channels per scale.
 
 # Markers in the tables.

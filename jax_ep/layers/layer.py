@@ -14,6 +14,7 @@ from jax.sharding import PartitionSpec, get_abstract_mesh
 from jax_ep import _compat
 from jax_ep.backends.interface import UNROUTED, Layout
 from jax_ep.layers import closures, cuts, eager
+from jax_ep.layers.balance import Balance
 from jax_ep.layers.loop import Loop
 from jax_ep.layers.rounds import add_rounds
 from jax_ep.layers.tokens import Tokens
@@ -31,7 +32,8 @@ class Load(NamedTuple):
 
     Attributes:
         expert_counts: int32 [E]. The entries that were routed to each expert.
-        rank_rows: int32 [R]. The rows that each rank served, without padding.
+        rank_rows: int32 [R]. The rows that each rank served, without padding. They add up to less
+            than the entries only if an expert had no slot.
         rounds: int32 scalar. The rounds that the group, or the one that needed most, took.
     """
 
@@ -45,16 +47,18 @@ class Layer:
     """The static arguments.
 
     Attributes:
-        serve: `(function, plan, x, weights, params) -> y`: one round on one rank.
+        serve: `(function, plan, x, weights, params, borrowed) -> y`: one round on one rank.
+            `borrowed` is None, or has the parameters of the groups after those of `params`.
         function: The caller's part of that, which may close over arrays.
         tokens: None if the arrays are one rank's.
-        whole: The layout with room for the worst case.
+        whole: The layout with room for the worst case. Its experts are those of `balance`.
         capacity: A round's.
     """
 
     serve: Callable[..., Array]
     function: Any
     tokens: Tokens | None
+    balance: Balance
     whole: Layout
     capacity: int
     precise_gradients: bool
@@ -69,7 +73,7 @@ class Layer:
         experts: axes.Axes,
         tokens: Tokens | None,
         *,
-        num_experts: Any,
+        balance: Balance,
         capacity: Any,
         capacity_factor: Any,
         alignment: Any,
@@ -84,12 +88,14 @@ class Layer:
             capacity_factor = DEFAULT_CAPACITY_FACTOR
         top_k, split = ids.shape[-1], tokens.split if tokens else None
         entries = tokens.num_per_rank * top_k if tokens else ids.size
-        whole = lay_out(ids, experts, split, num_experts, alignment, backend, num_entries=entries)
+        num_groups = balance.num_groups
+        whole = lay_out(ids, experts, split, num_groups, alignment, backend, num_entries=entries)
         capacity = choose_capacity(whole, entries, capacity, capacity_factor)
         return cls(
             serve,
             function,
             tokens,
+            balance,
             whole,
             min(max(capacity, cuts.least_capacity(whole, top_k)), whole.capacity),
             as_flag("precise_gradients", precise_gradients),
@@ -103,7 +109,7 @@ class Layer:
     @property
     def num_given_experts(self) -> int:
         """What the caller's parameters lead with."""
-        return self.whole.num_experts if self.tokens else self.whole.num_local_experts
+        return self.balance.num_slots // (1 if self.tokens else self.whole.num_ranks)
 
     def on_all_ranks(
         self,
@@ -131,9 +137,9 @@ class Layer:
         manual = own if is_partial else own + others
         columns = Split((), (), splits.without(split.hidden, own)) if is_partial else None
         shared, rebuild = closures.lift(self.function)
-        trees = shared, *arrays
+        trees = (shared, self.balance), *arrays
         specs = (
-            _for_each_leaf(shared, ()),
+            _for_each_leaf(trees[0], ()),
             *_for_each_leaf(arrays[:3], tokens.dims),
             _for_each_leaf(arrays[3], (self.experts,)) if param_specs is None else param_specs,
         )
@@ -143,8 +149,8 @@ class Layer:
         def on_parts(*parts: Any) -> Any:
             pairs = zip(jax.tree.leaves(parts), dtypes, strict=True)
             leaves = [x if x.dtype == dtype else x.astype(dtype) for x, dtype in pairs]
-            shared, x, ids, weights, params = jax.tree.unflatten(jax.tree.structure(parts), leaves)
-            layer = dataclasses.replace(self, function=rebuild(shared))
+            whole, x, ids, weights, params = jax.tree.unflatten(jax.tree.structure(parts), leaves)
+            layer = dataclasses.replace(self, function=rebuild(whole[0]), balance=whole[1])
             y, load = layer.on_one_rank(x, ids, weights, adapt(params), columns)
             groups = splits.without(split.tokens, self.experts)
             return y[None] if summed_axes else y, load and _over_groups(load, groups)
@@ -173,30 +179,43 @@ class Layer:
         """`columns` has no token axes. It keeps the exchanges from gathering along the others."""
         leading = ids.shape[:-1]
         x, ids, weights = jax.tree.map(functools.partial(_flatten, len(leading)), (x, ids, weights))
-        whole = plan_one_rank(ids, self.whole, columns)
+        groups, params, borrowed = self.balance.apply(ids, params, self.whole)
+        inputs, whole = (x, weights, params, borrowed), plan_one_rank(groups, self.whole, columns)
         if self.capacity == self.whole.capacity:
-            y, count = self.serve(self.function, whole, x, weights, params), jnp.int32(1)
+            y, count = self._serve(whole, *inputs), jnp.int32(1)
             counts = all_gather(whole.expert_counts, self.whole) if self.return_load else None
         else:
             rounds = cuts.cut(whole, self.capacity)
-            y, count = self._serve_all(rounds, x, weights, params), rounds.count
+            y, count = self._serve_all(rounds, inputs), rounds.count
             counts = rounds.expert_counts if self.return_load else None
-        load = None if counts is None else self._describe_load(counts, count)
+        load = None if counts is None else self._describe_load(ids, counts, count)
         return y.reshape(*leading, *y.shape[1:]), load
 
-    def _serve_all(self, rounds: cuts.Cuts, x: Any, weights: Array | None, params: Any) -> Array:
+    def _serve(self, plan: Plan, x: Any, weights: Any, params: Any, borrowed: Any) -> Array:
+        return self.serve(
+            self.function,
+            plan,
+            x,
+            weights,
+            params,
+            **({} if borrowed is None else {"borrowed": borrowed}),
+        )
+
+    def _serve_all(self, rounds: cuts.Cuts, inputs: Any) -> Array:
         # So that gradients are summed over data-parallel groups once, and not in every round.
         varying = _compat.varying_axes(rounds.first.group_sizes)
-        inputs = jax.tree.map(functools.partial(axes.vary, varying), (x, weights, params))
+        inputs = jax.tree.map(functools.partial(axes.vary, varying), inputs)
 
         def serve(plan: Plan) -> list[Array]:
-            return [self.serve(self.function, plan, *inputs)]
+            return [self._serve(plan, *inputs)]
 
         loop = Loop(rounds.most_rounds, self.experts, self.precise_gradients)
         return add_rounds(serve, rounds.first, rounds.plan, rounds.count, loop)[0]
 
-    def _describe_load(self, counts: Array, num_rounds: Array) -> Load:
-        load = Load(counts.ravel(), counts.sum(axis=1, dtype=jnp.int32), num_rounds)
+    def _describe_load(self, ids: Array, counts: Array, num_rounds: Array) -> Load:
+        """`counts` has the rows of each rank's groups."""
+        routed = self.balance.count_routed(ids, counts, self.whole)
+        load = Load(routed, counts.sum(axis=1, dtype=jnp.int32), num_rounds)
         return jax.tree.map(functools.partial(axes.declare_equal, self.experts), load)
 
 

@@ -5,10 +5,12 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
-from jax import Array
+import jax.numpy as jnp
+from jax import Array, lax
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
+from jax_ep.layers.balance import DEFAULT_MAX_IMBALANCE, Balance
 from jax_ep.layers.layer import Layer
 from jax_ep.layers.tokens import deal
 from jax_ep.ops import axes, cargo
@@ -37,6 +39,9 @@ def moe(
     hidden_axes: Hashable | tuple[Hashable, ...] | None = None,
     return_load: bool = False,
     precise_gradients: bool = True,
+    spare_experts: int = 0,
+    max_imbalance: float = DEFAULT_MAX_IMBALANCE,
+    slots: ArrayLike | None = None,
 ) -> Any:
     """Returns `y[t] = sum(weights[t, k] * expert(expert_ids[t, k], x[t]) for k in range(K))`.
 
@@ -62,6 +67,11 @@ def moe(
         return_load: Return `(y, load)`, with a `jax_ep.Load`.
         precise_gradients: With False, 16-bit gradients are rounded after every round, which saves
             the memory of one copy of them.
+        spare_experts: How many experts each rank may borrow, in this call, from busier ranks of its
+            NVLink domain. `expert_fn` is then also called with their `params`, rows and sizes.
+        max_imbalance: Ranks borrow if the busiest has more than so many times their mean of rows.
+        slots: Integers [num_slots], whole on every rank, as from `place_experts`. `params` then
+            lead with slots, and an expert's entries are shared among those that hold it.
 
     Returns:
         The leading dimensions, with the dtype and the other dimensions of `expert_fn`'s result.
@@ -75,13 +85,15 @@ def moe(
             f"{type(expert_fn).__name__}"
         )
     tokens = deal(experts, [ids, *leaves], token_axes, hidden_axes, bool(jax.tree.leaves(params)))
+    balance = Balance.make(experts, num_experts, slots, spare_experts, max_imbalance)
+    flags: dict[str, Any] = {"wire_dtype": wire_dtype, "zero_tail": as_flag("zero_tail", zero_tail)}
     layer = Layer.make(
-        functools.partial(_serve, wire_dtype=wire_dtype, zero_tail=as_flag("zero_tail", zero_tail)),
+        functools.partial(_serve, num_spare=balance.num_spare, **flags),
         expert_fn,
         ids,
         experts,
         tokens,
-        num_experts=num_experts,
+        balance=balance,
         capacity=capacity,
         capacity_factor=capacity_factor,
         alignment=alignment,
@@ -101,9 +113,9 @@ def _as_params(params: Any, num_experts: int) -> Any:
         array = as_array(name, leaf)
         if array.shape[:1] != (num_experts,):
             raise ValueError(
-                f"{name} must have shape [{num_experts}, ...], one entry for each expert (inside "
-                f"shard_map, for each of this rank's); got {array.shape}. Let expert_fn close "
-                "over what all experts share"
+                f"{name} must have shape [{num_experts}, ...], one entry for each expert or slot "
+                f"(inside shard_map, for each of this rank's); got {array.shape}. Let expert_fn "
+                "close over what all experts share"
             )
         return array
 
@@ -117,17 +129,41 @@ def _serve(
     weights: Array | None,
     params: Any,
     *,
+    borrowed: Any = None,
+    num_spare: int,
     wire_dtype: DTypeLike | None,
     zero_tail: bool,
 ) -> Array:
     rows = dispatch(x, plan, wire_dtype=wire_dtype, zero_tail=zero_tail)
+    apply = functools.partial(_apply, expert_fn, plan.capacity)
+    if not num_spare:
+        return combine(apply(params, rows, plan.group_sizes), plan, weights, zero_tail=zero_tail)
+
+    # Joining the parameters would copy them all. So the rows are divided instead.
+    own_sizes, spare_sizes = jnp.split(plan.group_sizes, [len(plan.group_sizes) - num_spare])
+    start = own_sizes.sum(dtype=jnp.int32)
+    is_own = lax.iota(jnp.int32, plan.capacity) < start
+    own_rows = jax.tree.map(lambda x: _choose(is_own, x, jnp.zeros_like(x)), rows)
+    others = jax.tree.map(
+        lambda x: jnp.roll(_choose(is_own, jnp.zeros_like(x), x), -start, 0), rows
+    )
+    own, spare = apply(params, own_rows, own_sizes), apply(borrowed, others, spare_sizes)
+    results = _choose(is_own, own, jnp.roll(spare, start, 0))
+    return combine(results, plan, weights, zero_tail=zero_tail)
+
+
+def _choose(is_first: Array, first: Array, second: Array) -> Array:
+    return jnp.where(is_first.reshape(-1, *[1] * (first.ndim - 1)), first, second)
+
+
+def _apply(expert_fn: Callable[[Any, Any, Array], Array], num_rows: int, *arguments: Any) -> Array:
     with jax.named_scope("jax_ep_experts"):
-        rows = as_array("the result of expert_fn", expert_fn(params, rows, plan.group_sizes))
-    if rows.shape[:1] != (plan.capacity,):
+        rows = as_array("the result of expert_fn", expert_fn(*arguments))
+    if rows.shape[:1] != (num_rows,):
         raise ValueError(
-            f"expert_fn must return one row for each of the {plan.capacity} that it is given; "
+            f"expert_fn must return one row for each of the {num_rows} that it is given; "
             f"got shape {rows.shape}"
         )
     if rows.dtype not in FLOAT_TYPES:
         raise TypeError(f"expert_fn must return bfloat16, float16 or float32; got {rows.dtype}")
-    return combine(rows, plan, weights, zero_tail=zero_tail)
+    return rows

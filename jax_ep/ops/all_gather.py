@@ -6,11 +6,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_ep.backends.interface import UNROUTED, Encoding, Layout, Tables
+from jax_ep.backends.interface import MAX_TOP_K, UNROUTED, Encoding, Layout, Tables
 from jax_ep.ops import axes
 from jax_ep.ops.primitives import dispatch_p
 
-_MAX_TOP_K = 128  # The kernels' limit.
 _MAX_WIDTH = 1024  # One warp moves a row, so a long message goes faster as several.
 
 
@@ -22,7 +21,7 @@ def all_gather(values: Array, layout: Layout) -> Array:
     num_ranks, length = layout.num_ranks, len(values)
     if num_ranks == 1:
         return values[None]
-    num_pieces, num_copies = -(-length // _MAX_WIDTH), -(-num_ranks // _MAX_TOP_K)
+    num_pieces, num_copies = -(-length // _MAX_WIDTH), -(-num_ranks // MAX_TOP_K)
     pieces = jnp.pad(values, (0, -length % num_pieces)).reshape(num_pieces, -1)
 
     targets = np.arange(num_ranks + -num_ranks % num_copies, dtype=np.int32)

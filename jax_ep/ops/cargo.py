@@ -44,7 +44,7 @@ def flatten(x: Any, leading: tuple[int, ...], encoding: Encoding) -> tuple[list[
     leaves = []
     for path, leaf in named:
         name = f"x{jax.tree_util.keystr(path)}"
-        leaves.append(_checked(name, as_array(name, leaf), encoding))
+        leaves.append(check_dtype(name, as_array(name, leaf), encoding))
         check_rows(name, leaves[-1], leading, "one row for each row of expert_ids")
     return leaves, structure
 
@@ -93,7 +93,7 @@ def _check_fp8_groups(x: Array, columns: Columns) -> None:
             )
 
 
-def _checked(name: str, x: Array, encoding: Encoding) -> Array:
+def check_dtype(name: str, x: Array, encoding: Encoding) -> Array:
     if encoding is not Encoding.EXACT and x.dtype not in FLOAT_TYPES:
         raise TypeError(
             f"{name} must be bfloat16, float16 or float32 to be quantised; got {x.dtype}"

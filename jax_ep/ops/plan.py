@@ -192,20 +192,11 @@ def lay_out(
 ) -> Layout:
     """Checks the rest of `plan`'s arguments. `num_entries` is a rank's, if `ids` need padding."""
     num_ranks = axes.count_devices(experts)
-    num_experts = as_integer("num_experts", num_experts, least=1)
-    if num_experts % num_ranks != 0:
-        raise ValueError(
-            f"num_experts={num_experts} is not a multiple of the {num_ranks} ranks on axis "
-            f"{experts!r}; pad it to {_round_up(num_experts, num_ranks)} or use fewer ranks"
-        )
+    num_experts = as_num_experts(num_experts, experts)
     alignment = as_integer("alignment", alignment, least=1)
-    name = backend.strip().lower() if isinstance(backend, str) else backend
-    if name not in BACKENDS:
-        raise ValueError(f"backend must be one of {BACKENDS}; got {backend!r}")
-
     if num_entries is None:
         num_entries = ids.size // (split.num_parts if split else 1)
-    layout = Layout(experts, num_ranks, num_experts, 0, alignment, name)
+    layout = Layout(experts, num_ranks, num_experts, 0, alignment, as_backend(backend))
     worst_case = choose_capacity(layout, num_entries, None, None)
     capacity = choose_capacity(layout, num_entries, capacity, capacity_factor)
     if (largest := max(worst_case + alignment, capacity, num_experts)) >= _INT32_MAX:
@@ -220,9 +211,28 @@ def lay_out(
     return dataclasses.replace(layout, capacity=capacity, axis_sizes=sizes)
 
 
+def as_num_experts(value: Any, experts: axes.Axes) -> int:
+    """They must divide among the ranks on these axes."""
+    num_experts, num_ranks = as_integer("num_experts", value, least=1), axes.count_devices(experts)
+    if num_experts % num_ranks != 0:
+        raise ValueError(
+            f"num_experts={num_experts} is not a multiple of the {num_ranks} ranks on axis "
+            f"{experts!r}; pad it to {_round_up(num_experts, num_ranks)} or use fewer ranks. The "
+            "layers also take slots, from place_experts"
+        )
+    return num_experts
+
+
+def as_backend(backend: Any) -> str:
+    name = backend.strip().lower() if isinstance(backend, str) else backend
+    if name not in BACKENDS:
+        raise ValueError(f"backend must be one of {BACKENDS}; got {backend!r}")
+    return name
+
+
 def as_ids(expert_ids: Any, *, any_leading: bool = False) -> Array:
     if isinstance(expert_ids, np.ndarray) and expert_ids.dtype.kind in "iu":
-        expert_ids = _narrow(expert_ids)  # Before JAX wraps 64-bit values around.
+        expert_ids = narrow_ids(expert_ids)  # Before JAX wraps 64-bit values around.
     ids = as_array("expert_ids", expert_ids)
     if not jnp.issubdtype(ids.dtype, jnp.integer):
         raise TypeError(f"expert_ids must have an integer dtype; got {ids.dtype}")
@@ -236,10 +246,10 @@ def as_ids(expert_ids: Any, *, any_leading: bool = False) -> Array:
             f"expert_ids must have shape [tokens, top_k] with top_k >= 1; got {ids.shape}. "
             "Flatten batch dimensions, and use expert_ids[:, None] for top-1"
         )
-    return _narrow(ids)
+    return narrow_ids(ids)
 
 
-def _narrow(ids: Any) -> Any:
+def narrow_ids(ids: Any) -> Any:
     """Converts to int32 such that no invalid id becomes a valid one, or -1."""
     limits = jnp.iinfo(ids.dtype)
     if limits.max > _INT32_MAX:
