@@ -77,7 +77,7 @@ class Balance:
         ids, loans = self.lending.reroute(ids, layout)
         # So that both parts of a gradient are summed over data-parallel groups together.
         params = jax.tree.map(functools.partial(axes.vary, _compat.varying_axes(ids)), params)
-        return ids, params, self.lending.borrow(params, loans, layout)
+        return ids, *self.lending.borrow(params, loans, layout)
 
     def count_routed(self, ids: Array, group_counts: Array, layout: Layout) -> Array:
         """[E]: all ranks' entries for each expert."""

@@ -6,6 +6,7 @@ then planned as if each rank had its own experts, and after them its spare ones.
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_ep.backends.interface import UNROUTED, Layout
+from jax_ep.layers.rounds import apply_if
 from jax_ep.ops import axes, counting, domains, splits
 from jax_ep.ops.all_gather import all_gather
 from jax_ep.ops.fetch import fetch
@@ -67,7 +69,7 @@ class Lending:
 
         def lend() -> tuple[Array, Loans]:
             loans = self.decide(totals, neighbours)
-            return self._renumber(ids, before[ids] + counting.count_earlier(ids), loans), loans
+            return self._renumber(ids, before, loans), loans
 
         def lend_nothing() -> tuple[Array, Loans]:
             return self._skip_spares(ids), self._no_loans(totals)
@@ -107,27 +109,39 @@ class Lending:
         state = loads, totals, self._no_loans(totals)
         return lax.fori_loop(0, self._num_steps, step, state, unroll=self._unrolls)[2]
 
-    def borrow(self, params: Any, loans: Loans, layout: Layout) -> Any:
-        """Each leaf of this rank's spare experts, [S, ...]. A slot without one has zeros."""
-        per_rank = self.per_rank
-        most_lent = min(per_rank, (self.domain_size - 1) * self.num_spare)
-        wanted, own = loans.experts, None
-        if most_lent < per_rank:  # An exchange's gradient has the size of all that it could send.
-            is_lent = (counting.count_each(wanted, self._num_experts) > 0).reshape(-1, per_rank)
-            places = jnp.cumsum(is_lent, axis=1, dtype=jnp.int32).ravel() - 1
-            wanted = jnp.where(wanted >= 0, wanted // per_rank * most_lent + places[wanted], -1)
-            # Those that are not lent fill up the list, so that its entries are distinct.
-            own = jnp.argsort(~is_lent[lax.axis_index(layout.axis_names)], stable=True)[:most_lent]
-        send = functools.partial(fetch, most_takers=self.domain_size - 1, may_repeat=False)
+    def borrow(self, params: Any, loans: Loans, layout: Layout) -> tuple[Any, Any]:
+        """`params` again, and those of the spare experts, [S, ...]. An empty slot has zeros."""
+        leaves, structure = jax.tree.flatten(params)
+        if not leaves:
+            return params, params
 
-        def borrow_leaf(leaf: Array) -> Array:
-            (whole,) = axes.gather([leaf])
-            offered = whole if own is None else whole.at[own].get(unique_indices=True)
-            columns = splits.typed_axes(leaf)[1:]
-            return splits.reshard(send(offered, wanted, layout), splits.spec((), *columns))
+        def fetch_all(leaves: Sequence[Array]) -> list[Array]:
+            offers, wanted = self._choose_offers(loans.experts, lax.axis_index(layout.axis_names))
+            send = functools.partial(fetch, most_takers=self.domain_size - 1, may_repeat=False)
+            arrived = [send(_select(leaf, offers), wanted, layout) for leaf in leaves]
+            specs = [splits.spec((), *splits.typed_axes(leaf)[1:]) for leaf in leaves]
+            return list(map(splits.reshard, arrived, specs))
 
         with jax.named_scope("jax_ep_lend"):
-            return jax.tree.map(borrow_leaf, params)
+            results = apply_if((loans.experts >= 0).any(), fetch_all, leaves, layout.axis_names)
+        return jax.tree.unflatten(structure, results[0]), jax.tree.unflatten(structure, results[1])
+
+    def _choose_offers(self, experts: Array, rank: Array) -> tuple[Array | None, Array]:
+        """Which of its experts this rank offers, or None for all, and `experts` among all offers.
+
+        An exchange's gradient is as large as all that it could send, so the offers are few.
+        """
+        count = (self.domain_size - 1) * self.num_spare
+        if count >= self.per_rank:
+            return None, experts
+        is_lent = counting.count_each(experts, self._num_experts).reshape(self.num_ranks, -1) > 0
+        totals = jnp.cumsum(is_lent, axis=1, dtype=jnp.int32)
+        wanted = experts // self.per_rank * count + totals.ravel()[experts] - 1
+        # Unused offers are distinct and out of bounds.
+        places = lax.iota(jnp.int32, count)
+        offers = jnp.sum(totals[rank][None] <= places[:, None], axis=1, dtype=jnp.int32)
+        offers += jnp.where(offers == self.per_rank, places, 0)
+        return offers, jnp.where(experts >= 0, wanted, -1)
 
     @property
     def _num_experts(self) -> int:
@@ -159,13 +173,22 @@ class Lending:
         shifted = ids + ids // self.per_rank * self.num_spare
         return jnp.where(is_valid, shifted, jnp.where(ids == UNROUTED, ids, UNROUTED - 1))
 
-    def _renumber(self, ids: Array, numbers: Array, loans: Loans) -> Array:
-        experts, starts, sizes = (x.reshape(1, 1, -1) for x in loans)
-        offsets = numbers[..., None] - starts
-        is_lent = (ids[..., None] == experts) & (offsets >= 0) & (offsets < sizes)
+    def _renumber(self, ids: Array, before: Array, loans: Loans) -> Array:
+        """`before` is [E]: the entries of the ranks before this one."""
+        experts, starts, sizes = (x.reshape(1, -1) for x in loans)
+        is_match = ids.reshape(-1, 1) == experts
+        offsets = before[experts] + jnp.cumsum(is_match, axis=0, dtype=jnp.int32) - 1 - starts
+        is_lent = (is_match & (offsets >= 0) & (offsets < sizes)).reshape(*ids.shape, experts.size)
         slots = is_lent.argmax(axis=2).astype(jnp.int32)
         spares = slots + (slots // self.num_spare + 1) * self.per_rank
         return jnp.where(is_lent.any(axis=2), spares, self._skip_spares(ids))
+
+
+def _select(leaf: Array, offers: Array | None) -> Array:
+    (leaf,) = axes.gather([leaf])
+    if offers is None:
+        return leaf
+    return leaf.at[offers].get(mode="fill", fill_value=0, unique_indices=True)
 
 
 def _find_largest(values: Array, neighbours: Array) -> Array:

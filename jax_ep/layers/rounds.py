@@ -28,6 +28,7 @@ from jax.interpreters import ad, batching, partial_eval
 from jax_ep import _compat
 from jax_ep.layers.loop import Loop
 from jax_ep.ops import rules
+from jax_ep.ops.axes import Axes
 
 Arrays = Sequence[Array]
 Dims = Sequence[int | None]
@@ -78,6 +79,22 @@ def add_rounds(
 
     term = dataclasses.replace(body, evaluate=evaluate)
     return _add(term, [*inputs, *tables], count, lambda xs: body.evaluate(first, xs[: len(inputs)]))
+
+
+def apply_if(
+    is_needed: Array, function: Callable[[Arrays], Arrays], arrays: Arrays, agreed_axes: Axes
+) -> tuple[Arrays, Arrays]:
+    """`arrays` again, and `function(arrays)`, which must be zeros unless `is_needed`.
+
+    It runs as a second round. So if the caller goes on with the returned `arrays`, their gradients
+    get this call's in place, and only when needed. A `lax.cond` would always add a whole array.
+    """
+    loop = Loop(2, agreed_axes, is_precise=False, is_disjoint=False)
+    body, others = _trace(function, list(arrays), loop)
+    term = dataclasses.replace(body, evaluate=lambda _, xs: body.evaluate(*_cut(xs, len(others))))
+    count = 1 + is_needed.astype(np.int32)
+    operands, marks = _cut(fork_p.bind(count, *arrays, *others, term=term), len(term.types))
+    return operands[: len(arrays)], join_p.bind(count, *operands, *term.zeros(), *marks, term=term)
 
 
 def _add(term: _Term, operands: Arrays, count: Array, first: Callable[[Arrays], Arrays]) -> Arrays:
