@@ -55,8 +55,11 @@ def test_one_plan_serves_all_rounds_on_the_meshs_devices(meshes_seen, axis_type)
     one_round = ["dispatch", "combine_grad", "combine"]
     # The first dispatch is the one in which the ranks agree on the rounds.
     assert calls(lowered) == ["plan", "dispatch", *one_round, *one_round]
-    assert "all_gather" not in lowered.as_text() and count_maxima(lowered) == 0
+    assert "all_gather" not in lowered.as_text()
     assert [found.devices.tolist() for found in meshes_seen] == [mesh.devices.tolist()] * 8
+    # Groups agree among themselves only where the compiler has an axis, and so may permute.
+    assert count_maxima(lowered) == 1
+    assert count_maxima(lower(make_mesh((2, 2, 1), axis_type))) == 0
 
 
 @pytest.mark.parametrize(
