@@ -1,7 +1,8 @@
-"""Draws the charts from the tables of benchmarks.md. Needs matplotlib: python docs/chart.py"""
+"""Draws the charts, those of times from benchmarks.md. Needs matplotlib: python docs/chart.py"""
 
 import pathlib
 import re
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -84,9 +85,25 @@ def draw_sms() -> Any:
     return figure
 
 
+def draw_balance() -> Any:
+    sys.path.append(str(DOCS.parent))
+    from benchmarks import balance
+
+    figure, panels = pyplot.subplots(1, 3, figsize=(8, 2.8), sharey=True, layout="tight")
+    for axes, (layer, ids) in zip(panels, balance.read_granite().items(), strict=True):
+        before, after, _ = balance.lend(ids, balance.GRANITE_EXPERTS, 8, 1)
+        axes.bar([rank - 0.2 for rank in range(8)], before, 0.38, color=THEIRS, label="before")
+        axes.bar([rank + 0.2 for rank in range(8)], after, 0.38, color=OURS, label="after")
+        axes.set(xticks=range(8), xlabel="rank", title=f"Layer {layer}")
+    panels[0].set_ylabel("rows")
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="upper right", ncols=2)
+    figure.suptitle("Granite's real routing, with spare_experts=1")
+    return figure
+
+
 def main() -> None:
     pyplot.rcParams.update(STYLE)
-    for name, draw in {"speed": draw_speed, "sms": draw_sms}.items():
+    for name, draw in {"speed": draw_speed, "sms": draw_sms, "balance": draw_balance}.items():
         draw().savefig(DOCS / f"{name}.svg", metadata={"Date": None})
 
 

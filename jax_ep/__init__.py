@@ -5,6 +5,7 @@ from jax_ep.layers.layer import Load
 from jax_ep.layers.moe import moe
 from jax_ep.layers.moe_mlp import moe_mlp
 from jax_ep.layers.move_experts import move_experts
+from jax_ep.layers.placement import place_experts
 from jax_ep.matmul.grouped_matmul import grouped_matmul
 from jax_ep.matmul.row_groups import row_groups
 from jax_ep.ops.combine import combine
@@ -39,6 +40,7 @@ __all__ = [
     "moe_mlp",
     "move_experts",
     "nvlink_domains",
+    "place_experts",
     "plan",
     "rdma_status",
     "row_groups",
