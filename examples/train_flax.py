@@ -57,18 +57,6 @@ def route(logits: Array, bias: Array, config: Config) -> tuple[Array, Array]:
     return expert_ids, config.routed_scale * chosen / chosen.sum(axis=1, keepdims=True)
 
 
-def swiglu(gate_and_up: Array) -> Array:
-    gate, up = jnp.split(gate_and_up, 2, axis=-1)
-    return jax.nn.silu(gate) * up
-
-
-def routed_experts(params: tuple[Array, Array], rows: Array, group_sizes: Array) -> Array:
-    """Runs on each rank, with its own experts' matrices and the rows that were sent to them."""
-    w_in, w_out = params
-    inner = swiglu(jax_ep.grouped_matmul(rows, w_in, group_sizes))
-    return jax_ep.grouped_matmul(inner, w_out, group_sizes)
-
-
 class RoutingBias(nnx.Variable):
     """Not a `Param`, so it gets no gradient and the optimizer leaves it alone."""
 
@@ -85,27 +73,28 @@ class MoEBlock(nnx.Module):
         self.config = config
         self.router = matrices(hidden, num_experts)
         self.bias = RoutingBias(jnp.zeros(num_experts))
-        self.routed_in = matrices(num_experts, hidden, 2 * width, split="ep")
-        self.routed_out = matrices(num_experts, width, hidden, split="ep")
-        self.shared_in = matrices(hidden, 2 * width)
-        self.shared_out = matrices(width, hidden)
+        self.routed_gate = matrices(num_experts, hidden, width, split="ep")
+        self.routed_up = matrices(num_experts, hidden, width, split="ep")
+        self.routed_down = matrices(num_experts, width, hidden, split="ep")
+        self.shared_gate = matrices(hidden, width)
+        self.shared_up = matrices(hidden, width)
+        self.shared_down = matrices(width, hidden)
 
     def __call__(self, x: Array) -> tuple[Array, Array]:
         """Returns the output for `x` [tokens, hidden], with no residual, and each expert's load."""
-        num_experts, dtype = self.config.num_experts, self.config.expert_dtype
         expert_ids, weights = route(x @ self.router[...], self.bias[...], self.config)
-        params = (self.routed_in[...].astype(dtype), self.routed_out[...].astype(dtype))
-        routed, load = jax_ep.moe(
-            x.astype(dtype),
+        experts = {"gate": self.routed_gate, "up": self.routed_up, "down": self.routed_down}
+        routed, load = jax_ep.moe_mlp(
+            x.astype(self.config.expert_dtype),  # The float32 parameters are cast to match.
             expert_ids,
             weights,
-            routed_experts,
-            params,
-            num_experts=num_experts,
+            {name: matrices[...] for name, matrices in experts.items()},
+            num_experts=self.config.num_experts,
             axis_name="ep",
             return_load=True,
         )
-        shared = swiglu(x @ self.shared_in[...]) @ self.shared_out[...]
+        inner = jax.nn.silu(x @ self.shared_gate[...]) * (x @ self.shared_up[...])
+        shared = inner @ self.shared_down[...]
         return routed.astype(x.dtype) + shared, load.expert_counts
 
     def balance(self, load: Array) -> None:

@@ -1,5 +1,8 @@
 """Trains a small mixture-of-experts layer, and compares it with the same layer on one device."""
 
+import functools
+import re
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -14,10 +17,16 @@ import jax_ep
 
 HIDDEN, WIDTH, TOP_K, TOKENS_PER_RANK = 32, 64, 2, 64
 LEARNING_RATE = 0.25
-TOLERANCE = 1e-4
+TOLERANCES = {"float32": 1e-4, "bfloat16": 5e-2}  # The layer's results are around 1.
 
 Params = dict[str, Array]
+EXPERTS = ("up", "down")
 SPECS = {"router": P(), "up": P("ep"), "down": P("ep")}
+
+
+def choose_dtype() -> str:
+    """Of the experts' arithmetic in training. A GPU's kernels take only 16 bits."""
+    return "bfloat16" if jax.default_backend() == "gpu" else "float32"
 
 
 def route(params: Params, x: Array) -> tuple[Array, Array]:
@@ -25,14 +34,20 @@ def route(params: Params, x: Array) -> tuple[Array, Array]:
     return expert_ids, jax.nn.softmax(scores)
 
 
-def layer(params: Params, x: Array) -> tuple[Array, jax_ep.Plan]:
+def layer(params: Params, x: Array, dtype: str) -> tuple[Array, jax_ep.Load]:
     """One rank's part: its own tokens, and its own experts' parameters."""
     expert_ids, weights = route(params, x)
-    plan = jax_ep.plan(expert_ids, num_experts=params["router"].shape[1], axis_name="ep")
-    rows = jax_ep.dispatch(x, plan)
-    rows = jax.nn.gelu(lax.ragged_dot(rows, params["up"], plan.group_sizes))
-    rows = lax.ragged_dot(rows, params["down"], plan.group_sizes)
-    return jax_ep.combine(rows, plan, weights), plan
+    y, load = jax_ep.moe_mlp(
+        x.astype(dtype),
+        expert_ids,
+        weights,
+        {name: params[name] for name in EXPERTS},
+        num_experts=params["router"].shape[1],
+        axis_name="ep",
+        activation="gelu",
+        return_load=True,
+    )
+    return y.astype(x.dtype), load
 
 
 def dense_layer(params: Params, x: Array) -> Array:
@@ -45,21 +60,20 @@ def dense_layer(params: Params, x: Array) -> Array:
 
 def train_step(params: Params, x: Array, target: Array) -> tuple[Params, Array]:
     def loss_of(params: Params) -> Array:
-        return lax.pmean(jnp.mean(jnp.sum((layer(params, x)[0] - target) ** 2, axis=1)), "ep")
+        y, _ = layer(params, x, choose_dtype())
+        return lax.pmean(jnp.mean(jnp.sum((y - target) ** 2, axis=1)), "ep")
 
     loss, gradients = jax.value_and_grad(loss_of)(params)
     return jax.tree.map(lambda p, g: p - LEARNING_RATE * g, params, gradients), loss
 
 
-def evaluate(params: Params, x: Array) -> tuple[Array, Array]:
+def evaluate(dtype: str, params: Params, x: Array) -> tuple[Array, Array]:
     """Returns the rows that each rank received, and the largest difference from `dense_layer`."""
-    y, plan = layer(params, x)
-    whole = params | {
-        name: lax.all_gather(params[name], "ep", tiled=True) for name in ("up", "down")
-    }
+    y, load = layer(params, x, dtype)
+    whole = params | {name: lax.all_gather(params[name], "ep", tiled=True) for name in EXPERTS}
     error = jnp.max(jnp.abs(y - dense_layer(whole, x)))
     is_own = jnp.arange(lax.axis_size("ep")) == lax.axis_index("ep")
-    return lax.psum(is_own * plan.expert_counts.sum(), "ep"), lax.psum(is_own * error, "ep").max()
+    return load.rank_rows, lax.psum(is_own * error, "ep").max()
 
 
 def make_problem(mesh: Mesh, num_experts: int) -> tuple[Params, Array, Array]:
@@ -84,6 +98,33 @@ def make_problem(mesh: Mesh, num_experts: int) -> tuple[Params, Array, Array]:
     return jax.tree.map(place, params, SPECS), place(x, P("ep")), place(target, P("ep"))
 
 
+def say(text: str) -> None:
+    if jax.process_index() == 0:
+        print(text, flush=True)
+
+
+def sharded(mesh: Mesh, function: Callable[..., Any], num_arrays: int, out_specs: Any) -> Any:
+    in_specs = (SPECS, *[P("ep")] * num_arrays)
+    return jax.jit(jax.shard_map(function, mesh=mesh, in_specs=in_specs, out_specs=out_specs))
+
+
+def compare(mesh: Mesh, params: Params, x: Array) -> bool:
+    """In float32, which shows the smallest mistake, and in the dtype of the training."""
+    errors = {}
+    for dtype in dict.fromkeys([choose_dtype(), "float32"]):
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*grouped_matmul.*float32", jax_ep.FallbackWarning)
+            program = sharded(mesh, functools.partial(evaluate, dtype), 1, P())
+            load, errors[dtype] = jax.block_until_ready(program(params, x))
+    jax_ep.check()
+    say(f"rows per rank: {' '.join(map(str, load.tolist()))}")
+    agrees = {dtype: float(error) <= TOLERANCES[dtype] for dtype, error in errors.items()}
+    for dtype, error in errors.items():
+        kind = "against a dense layer" if dtype == "float32" else f"in {dtype}"
+        say(f"largest error {kind}: {float(error):.1e} ({'ok' if agrees[dtype] else 'TOO LARGE'})")
+    return all(agrees.values())
+
+
 def run(num_steps: int) -> bool:
     """Trains on all of JAX's devices. Returns whether the result agrees with the dense layer."""
     jax.config.update("jax_default_matmul_precision", "highest")
@@ -92,29 +133,16 @@ def run(num_steps: int) -> bool:
     num_experts = mesh.size * -(-16 // mesh.size)
     params, x, target = make_problem(mesh, num_experts)
 
-    def say(text: str) -> None:
-        if jax.process_index() == 0:
-            print(text, flush=True)
-
-    def sharded(function: Callable[..., Any], num_arrays: int, out_specs: Any) -> Any:
-        in_specs = (SPECS, *[P("ep")] * num_arrays)
-        return jax.jit(jax.shard_map(function, mesh=mesh, in_specs=in_specs, out_specs=out_specs))
-
     say(
         f"{num_experts} experts, top-{TOP_K}, {TOKENS_PER_RANK} tokens per rank, on {mesh.size} x "
         f"{jax.devices()[0].device_kind} in {jax.process_count()} process(es)"
     )
-    program = sharded(train_step, 2, (SPECS, P())).lower(params, x, target)
-    say(f"backend: {'cuda' if 'custom_call @jax_ep_' in program.as_text() else 'xla'}")
+    program = sharded(mesh, train_step, 2, (SPECS, P())).lower(params, x, target)
+    has_exchanges = re.search("custom_call @jax_ep_(?!grouped_)", program.as_text())
+    say(f"backend: {'cuda' if has_exchanges else 'xla'}")
     step = program.compile()
     for index in range(1, num_steps + 1):
         params, loss = jax.block_until_ready(step(params, x, target))
         if index in (1, num_steps) or index % max(num_steps // 10, 1) == 0:
             say(f"step {index:4}  loss {float(loss):8.4f}")
-    load, error = jax.block_until_ready(sharded(evaluate, 1, P())(params, x))
-    jax_ep.check()
-    say(f"rows per rank: {' '.join(map(str, load.tolist()))}")
-    agrees = float(error) <= TOLERANCE
-    verdict = "ok" if agrees else "TOO LARGE"
-    say(f"largest error against a dense layer: {float(error):.1e} ({verdict})")
-    return agrees
+    return compare(mesh, params, x)

@@ -76,9 +76,9 @@ def test_the_routing_is_deepseek_v3s():
         np.testing.assert_allclose(gates, reference_gates(logits, bias), rtol=1e-5)
 
 
-def dense_expert(x, w_in, w_out):
-    gate, up = np.split(x @ w_in, 2, axis=1)
-    return (gate / (1 + np.exp(-gate)) * up) @ w_out
+def dense_expert(x, w_gate, w_up, w_down):
+    gate, up = x @ w_gate, x @ w_up
+    return (gate / (1 + np.exp(-gate)) * up) @ w_down
 
 
 @in_float32
@@ -105,9 +105,10 @@ def test_the_block_agrees_with_a_dense_layer(mesh):
     y, load, new_bias = step(block, jax.device_put(x, EP))
 
     gates = reference_gates(x @ w["router"], bias)
-    expected = dense_expert(x, w["shared_in"], w["shared_out"])
-    for gate, w_in, w_out in zip(gates.T, w["routed_in"], w["routed_out"], strict=True):
-        expected += gate[:, None] * dense_expert(x, w_in, w_out)
+    expected = dense_expert(x, w["shared_gate"], w["shared_up"], w["shared_down"])
+    routed = w["routed_gate"], w["routed_up"], w["routed_down"]
+    for gate, *matrices in zip(gates.T, *routed, strict=True):
+        expected += gate[:, None] * dense_expert(x, *matrices)
     np.testing.assert_allclose(y, expected, atol=1e-5)
     counts = np.count_nonzero(gates, axis=0)
     np.testing.assert_array_equal(load, counts)

@@ -9,6 +9,7 @@ from typing import Any
 
 import huggingface_hub
 import jax
+import jax.numpy as jnp
 import safetensors
 import tokenizers
 from huggingface_hub import errors
@@ -30,9 +31,11 @@ LAYER_TENSORS = {
     "output": "self_attn.o_proj",
     "experts_norm": "post_attention_layernorm",
     "router": "block_sparse_moe.router.layer",
-    "experts_in": "block_sparse_moe.input_linear",
-    "experts_out": "block_sparse_moe.output_linear",
+    "gate": "block_sparse_moe.input_linear",
+    "up": "block_sparse_moe.input_linear",
+    "down": "block_sparse_moe.output_linear",
 }
+HALVES = {"gate": 0, "up": 1}  # Of the outputs of the tensor that they share.
 IMPLEMENTED = {
     "model_type": "granitemoe",
     "hidden_act": "silu",
@@ -103,18 +106,21 @@ def load(folder: pathlib.Path, config: Config, dtype: DTypeLike) -> Model:
                 raise CheckpointError(f"{path} is damaged; fetch it again: {error}") from error
             tensors |= {name: file.get_slice(name) for name in file.offset_keys()}
 
-        def read(module: str, spec: P) -> Array:
+        def read(module: str, spec: P, half: int | None = None) -> Array:
             if (tensor := tensors.get(f"model.{module}.weight")) is None:
                 raise CheckpointError(f"no file in {folder} holds model.{module}.weight")
             sharding = NamedSharding(get_mesh(), P(*_swap_last_two(tuple(spec))))
             stored = jax.make_array_from_callback(
                 tuple(tensor.get_shape()), sharding, tensor.__getitem__
             )
-            return _convert(stored, dtype).block_until_ready()
+            return _convert(stored, dtype, half).block_until_ready()
 
         outer = {name: read(OUTER_TENSORS[name], spec) for name, spec in OUTER_SPECS.items()}
         layers = [
-            {name: read(f"layers.{i}.{LAYER_TENSORS[name]}", s) for name, s in LAYER_SPECS.items()}
+            {
+                name: read(f"layers.{i}.{LAYER_TENSORS[name]}", spec, HALVES.get(name))
+                for name, spec in LAYER_SPECS.items()
+            }
             for i in range(config.num_hidden_layers)
         ]
     return Model(config, outer, layers)
@@ -124,7 +130,8 @@ def _swap_last_two(items: tuple) -> tuple:
     return items[:-2] + items[-2:][::-1]
 
 
-@functools.partial(jax.jit, static_argnames="dtype")
-def _convert(stored: Array, dtype: DTypeLike) -> Array:
+@functools.partial(jax.jit, static_argnames=("dtype", "half"))
+def _convert(stored: Array, dtype: DTypeLike, half: int | None) -> Array:
     """The checkpoint's matrices are [outputs, inputs], and ours [inputs, outputs]."""
-    return stored.transpose(_swap_last_two(tuple(range(stored.ndim)))).astype(dtype)
+    ours = stored.transpose(_swap_last_two(tuple(range(stored.ndim)))).astype(dtype)
+    return ours if half is None else jnp.split(ours, 2, axis=-1)[half]

@@ -29,8 +29,9 @@ LAYER_SPECS = {
     "output": P("ep", None),
     "experts_norm": P(None),
     "router": P(None, None),
-    "experts_in": P("ep", None, None),
-    "experts_out": P("ep", None, None),
+    "gate": P("ep", None, None),
+    "up": P("ep", None, None),
+    "down": P("ep", None, None),
 }
 TOKENS, HEADS = P("ep"), P(None, "ep")
 
@@ -71,20 +72,14 @@ def experts(config: Config, w: Weights, x: Array, is_padding: Array) -> Array:
     logits = jnp.dot(x, w["router"], preferred_element_type=jnp.float32)
     top_logits, expert_ids = lax.top_k(logits, config.num_experts_per_tok)
     expert_ids = jnp.where(is_padding[:, None], -1, expert_ids)
-    return jax_ep.moe(
+    return jax_ep.moe_mlp(
         x,
         expert_ids,
         jax.nn.softmax(top_logits),
-        swiglu,
-        (w["experts_in"], w["experts_out"]),
+        {name: w[name] for name in ("gate", "up", "down")},
         num_experts=config.num_local_experts,
         axis_name="ep",
     )
-
-
-def swiglu(params: tuple[Array, Array], rows: Array, group_sizes: Array) -> Array:
-    gate, up = jnp.split(jax_ep.grouped_matmul(rows, params[0], group_sizes), 2, axis=1)
-    return jax_ep.grouped_matmul(jax.nn.silu(gate) * up, params[1], group_sizes)
 
 
 def attention(
