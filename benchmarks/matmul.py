@@ -1,9 +1,7 @@
 """`grouped_matmul` and its two gradients on one GPU, beside PyTorch and cuBLAS if installed."""
 
 import functools
-import importlib
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +9,7 @@ import numpy as np
 from jax import Array
 
 import jax_ep
-from benchmarks import kernel_time
+from benchmarks import kernel_time, pytorch
 from benchmarks.kernel_time import Work
 from benchmarks.workload import report
 
@@ -67,38 +65,13 @@ PASSES = {
 }
 
 
-def load_torch() -> Any:
-    try:
-        torch = importlib.import_module("torch")
-    except ImportError:
-        return None
-    return torch if torch.cuda.is_available() and hasattr(torch, "_grouped_mm") else None
-
-
-def torch_passes(torch: Any, case: Case, arrays: tuple[Array, ...]) -> dict[str, list[Work]]:
-    """`PASSES` with PyTorch's grouped product, and with a dense one of all rows by one matrix."""
-    rows, w, cotangent, sizes = map(torch.from_dlpack, jax.block_until_ready(arrays))
-    rows, cotangent, ends = rows[: case.used], cotangent[: case.used], sizes.cumsum(0).int()
-    products: dict[str, Callable[..., Any]] = {
-        "torch._grouped_mm": lambda left, right: torch._grouped_mm(left, right, ends),
-        "dense cuBLAS": lambda left, right: left @ (right[0] if right.ndim == 3 else right),
-    }
-    factors = (rows, w), (cotangent, w.mT), (rows.T, cotangent)
-
-    def work(multiply: Callable[..., Any], *pair: Any) -> Work:
-        return Work(functools.partial(multiply, *pair), lambda _: torch.cuda.synchronize())
-
-    return {name: [work(f, *pair) for pair in factors] for name, f in products.items()}
-
-
 def time_case(case: Case, arrays: tuple[Array, ...]) -> None:
     rows, hidden, features, groups, used, even = case
     kind = "equal" if even else "routed"
     print(
         f"grouped_matmul, {used} of {rows} rows x {hidden} x {features} in {groups} {kind} groups"
     )
-    torch = load_torch() if jax.default_backend() == "gpu" else None
-    peers = torch_passes(torch, case, arrays) if torch else {}
+    peers = pytorch.products(*arrays) if pytorch.load() else {}
     works = []
     for index, (name, function) in enumerate(PASSES.items()):
         works.append((name, Work(functools.partial(function, *arrays), jax.block_until_ready)))

@@ -1,4 +1,4 @@
-"""`moe_mlp` beside `moe` with the same experts made of `grouped_matmul`: time and memory."""
+"""`moe_mlp`'s time and memory, beside `moe` on `grouped_matmul`, and PyTorch if installed."""
 
 import functools
 import statistics
@@ -11,8 +11,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 import jax_ep
+from benchmarks import pytorch
+from benchmarks.kernel_time import TIMED_CALLS, UNTIMED_CALLS, Work
 from benchmarks.models import TOP_K, check_agreement
-from benchmarks.timing import microseconds
 from benchmarks.workload import report, sharded
 
 PAUSE_S = 0.15  # Before each run, because a GPU that stays busy slows down.
@@ -88,24 +89,51 @@ def _count_kept_bytes(layer: Callable[..., Array], ids: Array, *inputs: Any) -> 
     return sum(x.size * x.dtype.itemsize for x in kept) // jax.device_count()
 
 
-def _time_after_pauses(program: Callable[..., Any], arguments: tuple[Any, ...]) -> float:
+def _time_after_pauses(work: Work) -> float:
+    def repeat(num_calls: int) -> float:
+        start = time.perf_counter()
+        for _ in range(num_calls - 1):
+            work.start()
+        work.wait(work.start())
+        return (time.perf_counter() - start) / num_calls * 1e6
+
     def run() -> float:
         time.sleep(PAUSE_S)
-        for _ in range(4):  # `microseconds` makes a fifth before it starts the clock.
-            program(*arguments)
-        return microseconds(program, *arguments, calls=20, runs=1)
+        repeat(UNTIMED_CALLS)
+        return repeat(TIMED_CALLS)
 
     return statistics.median(run() for _ in range(3))
 
 
+def _report_times(label: str, forward: Work, both: Work) -> None:
+    report(f"{label}: forward", _time_after_pauses(forward))
+    report("  forward and backward", _time_after_pauses(both))
+
+
+def _time_layer(label: str, layer: Callable[..., Array], arguments: tuple[Any, ...]) -> Any:
+    """Returns the results of the forward pass, and of both."""
+    both = sharded(functools.partial(_both_passes, layer)).lower(*arguments).compile()
+    calls = [functools.partial(program, *arguments) for program in (sharded(layer), both)]
+    results = jax.block_until_ready([call() for call in calls])
+    _report_times(label, *(Work(call, jax.block_until_ready) for call in calls))
+    report("  kept for the backward pass", _count_kept_bytes(layer, *arguments) / 1e6, "MB")
+    report("  temporary memory", both.memory_analysis().temp_size_in_bytes / 1e6, "MB")
+    return results
+
+
+def _time_pytorch(name: str, arguments: tuple[Any, ...], wanted: Any) -> None:
+    forward, both = pytorch.layer(*arguments)
+    check_agreement(pytorch.to_jax(both.start()), wanted, BFLOAT16_ERROR)
+    forward.wait(forward.start())  # It compiles.
+    _report_times(f"{name}, compiled PyTorch", forward, both)
+    ids, _, _, params = arguments
+    _report_times(f"{name}, dense cuBLAS products", *pytorch.dense_products(ids.size, params))
+
+
 def run(shape: Shape) -> None:
-    arguments, results = sharded(shape.draw)(), []
-    for name, layer in {"moe_mlp": fused, "moe": unfused}.items():
-        forward = sharded(layer)
-        both = sharded(functools.partial(_both_passes, layer)).lower(*arguments).compile()
-        results.append(jax.block_until_ready((forward(*arguments), both(*arguments))))
-        report(f"{shape.name}, {name}: forward", _time_after_pauses(forward, arguments))
-        report("  forward and backward", _time_after_pauses(both, arguments))
-        report("  kept for the backward pass", _count_kept_bytes(layer, *arguments) / 1e6, "MB")
-        report("  temporary memory", both.memory_analysis().temp_size_in_bytes / 1e6, "MB")
-    check_agreement(results[0], results[1], BFLOAT16_ERROR)
+    arguments = sharded(shape.draw)()
+    ours = _time_layer(f"{shape.name}, moe_mlp", fused, arguments)
+    check_agreement(ours, _time_layer(f"{shape.name}, moe", unfused, arguments), BFLOAT16_ERROR)
+    if jax.device_count() == 1 and pytorch.load():
+        with pytorch.unless_unable():
+            _time_pytorch(shape.name, arguments, ours[1])
