@@ -23,7 +23,11 @@ def load() -> bool:
         torch = importlib.import_module("torch")
     except ImportError:
         return False
-    return jax.default_backend() == "gpu" and torch.cuda.is_available() and hasattr(torch, "_grouped_mm")
+    return (
+        jax.default_backend() == "gpu"
+        and torch.cuda.is_available()
+        and hasattr(torch, "_grouped_mm")
+    )
 
 
 def products(rows: Array, w: Array, cotangent: Array, sizes: Array) -> dict[str, list[Work]]:

@@ -116,6 +116,11 @@ def keeping_devices(ctx: LoweringContext) -> contextlib.AbstractContextManager[N
     return contextlib.nullcontext()
 
 
+def keeps_ragged_dot() -> bool:
+    """Whether JAX leaves `ragged_dot` to XLA, rather than expand it into a dense product."""
+    return config.jax_ragged_dot_use_ragged_dot_instruction.value
+
+
 def lower_on_communication_stream(
     rule: Callable[..., Any], ctx: LoweringContext, *operands: Any
 ) -> Sequence[Any]:

@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec as P
 
 import jax_ep
 from jax_ep import grouped_matmul, row_groups
-from jax_ep.matmul import groups, hopper, implementations
+from jax_ep.matmul import groups, hopper, implementations, xla
 from jax_ep.matmul.product import Product
 from jax_ep.runtime import native
 
@@ -488,6 +488,7 @@ def lower_for(monkeypatch):
         gpu = types.SimpleNamespace(compute_capability=capability, device_kind="X")
         monkeypatch.setattr(hopper, "_local_gpu", lambda: gpu)
         monkeypatch.setattr(hopper, "_load_kernels", lambda gpu: None)
+        monkeypatch.setattr(xla, "_has_kernel", lambda *_: False)
         implementations._warn_once.cache_clear()
         rows, w, cotangent = draw(600, hidden, 128, 2, dtype)
         cotangent = cotangent.astype(options.get("preferred_element_type", dtype))

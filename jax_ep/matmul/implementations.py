@@ -7,13 +7,14 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax import Array
 from jax.extend.core import Primitive
 from jax.sharding import get_abstract_mesh
 
 from jax_ep import _compat
 from jax_ep.backends.selection import repeat_along_other_axes
-from jax_ep.matmul import any_device, hopper
+from jax_ep.matmul import any_device, hopper, xla
 from jax_ep.matmul.product import Product
 from jax_ep.runtime.errors import FallbackWarning
 
@@ -28,6 +29,8 @@ class Implementation:
         find_obstacle: Takes the `Product` and its factors' types, and says why it cannot serve.
         is_kernel: Whether it is opaque to the compiler, which then cannot partition it.
         fused: Its kernels for the steps of fused.py, by name.
+        takes_bias: Whether it can add a bias before it rounds.
+        label: What a warning calls it, when it stands in for our kernels.
     """
 
     platform: str | None
@@ -35,6 +38,8 @@ class Implementation:
     find_obstacle: Callable[..., str | None] = lambda *_: None
     is_kernel: bool = False
     fused: Mapping[str, Callable[..., Any]] = dataclasses.field(default_factory=dict)
+    takes_bias: bool = True
+    label: str = "slower loops"
 
 
 # The first that can serve a product does.
@@ -42,6 +47,14 @@ TABLE = (
     Implementation(
         "cuda", hopper.multiply, hopper.find_obstacle, is_kernel=True, fused=hopper.FUSED
     ),
+    Implementation(
+        "cuda",
+        functools.partial(xla.multiply, sums=None),  # cuDNN sums in float32, and then rounds.
+        xla.find_cudnn_obstacle,
+        takes_bias=False,
+        label="cuDNN's grouped product",
+    ),
+    Implementation("tpu", functools.partial(xla.multiply, sums=np.float32), xla.find_tpu_obstacle),
     # A CPU pays for every row of a window, and in decoding a group has only a few.
     Implementation("cpu", functools.partial(any_device.multiply, window=32)),
     Implementation(None, functools.partial(any_device.multiply, window=256)),
@@ -66,7 +79,7 @@ def register(primitive: Primitive, choose: Callable[..., Callable[..., Any]]) ->
 def choose_product(
     platform: str | None, types: Sequence[Any], *, product: Product
 ) -> Callable[..., Array]:
-    entry = _choose(platform, product, types[:2])
+    entry = _choose(platform, product, types[:2], has_bias=len(types) > 3)
     run = functools.partial(entry.multiply, product)
     return on_one_device(run) if entry.is_kernel else run
 
@@ -78,14 +91,18 @@ def find_fused(
     return _choose(platform, product, factors).fused.get(name)
 
 
-def _choose(platform: str | None, product: Product, factors: Sequence[Any]) -> Implementation:
+def _choose(
+    platform: str | None, product: Product, factors: Sequence[Any], has_bias: bool = False
+) -> Implementation:
     obstacles = []
-    for entry in (entry for entry in TABLE if entry.platform in (platform, None)):
+    for entry in TABLE:
+        if entry.platform not in (platform, None) or (has_bias and not entry.takes_bias):
+            continue
         if not (obstacle := entry.find_obstacle(product, *factors)):
             break
-        obstacles.append(obstacle)
+        obstacles += [obstacle] * entry.is_kernel
     if obstacles and not entry.is_kernel:
-        _warn_once(f"is using slower loops and not its kernels, because {obstacles[0]}")
+        _warn_once(f"is using {entry.label} and not its kernels, because {obstacles[0]}")
     return entry
 
 
