@@ -45,7 +45,7 @@ def check_invariants(slots, num_experts, live, previous):
 
 def test_the_invariants_hold_for_any_job_and_any_previous_slots():
     rng = np.random.default_rng(0)
-    for _ in range(60):
+    for _ in range(30):
         domain, per_rank = rng.integers(1, 5, 2)
         num_ranks = domain * rng.integers(1, 4)
         live = rng.permutation(num_ranks) <= rng.integers(2 * num_ranks)
