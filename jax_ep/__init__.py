@@ -5,6 +5,7 @@ from jax_ep.layers.layer import Load
 from jax_ep.layers.moe import moe
 from jax_ep.layers.moe_mlp import moe_mlp
 from jax_ep.matmul.grouped_matmul import grouped_matmul
+from jax_ep.matmul.quantized import Quantized, dequantize, quantize
 from jax_ep.matmul.row_groups import row_groups
 from jax_ep.ops.combine import combine
 from jax_ep.ops.dispatch import dispatch, dispatch_fp8
@@ -22,11 +23,13 @@ __all__ = [
     "FallbackWarning",
     "Load",
     "Plan",
+    "Quantized",
     "SetupWarning",
     "Stats",
     "__version__",
     "check",
     "combine",
+    "dequantize",
     "dispatch",
     "dispatch_fp8",
     "get_rdma_gbs",
@@ -38,6 +41,7 @@ __all__ = [
     "moe_mlp",
     "nvlink_domains",
     "plan",
+    "quantize",
     "rdma_status",
     "row_groups",
     "shutdown",

@@ -143,7 +143,11 @@ def rows(dtype=jnp.float32):
         (lambda: mlp(activation="silu"), ValueError, "activation must be a function or one of"),
         (lambda: mlp(activation=None), TypeError, "activation must be a name or a function"),
         (lambda: mlp(activation=lambda a, b: a[:, :1]), ValueError, "must be elementwise"),
-        (lambda: mlp(compute_dtype=FP8), ValueError, "compute_dtype must be None or the dtype"),
+        (
+            lambda: mlp(compute_dtype=jnp.float8_e5m2),
+            ValueError,
+            "compute_dtype must be None or the dtype",
+        ),
         (lambda: mlp(feature_axes="ep"), ValueError, r"feature_axes must be among .*\('data',\)"),
         (lambda: moe(capacity=0), ValueError, "capacity must be at least 1"),
         (lambda: moe(capacity=4, capacity_factor=1), ValueError, "not both"),

@@ -202,7 +202,7 @@ def test_each_value_of_the_fused_gradient_is_that_of_plain_jax(activation):
     shapes = (700, 72), (3, 392, 72)
     cotangent, down = (rng.integers(-2, 3, shape).astype(jnp.float16) for shape in shapes)
     saved = list((rng.integers(-48, 49, (count, 700, 392)) / 4).astype(jnp.float16))
-    arrays = cotangent, down, saved, rng.random(700, np.float32), np.int32([0, 3, 3, 700])
+    arrays = cotangent, [down], saved, rng.random(700, np.float32), np.int32([0, 3, 3, 700])
     actual, wanted = (
         jax.jit(functools.partial(fused.differentiate_down, activation=choice))(*arrays)
         for choice in (activation, activations.NAMED[activation])
@@ -221,7 +221,7 @@ def test_an_epilogue_that_outlasts_its_product_gives_the_same_bits_every_time(hi
     cotangent, down, *saved = (
         jax.random.normal(key, shape, jnp.bfloat16) for key, shape in zip(keys, shapes, strict=True)
     )
-    arrays = cotangent, down, saved, jnp.ones(40_000), np.int32([0, 70, 9000, 40_000])
+    arrays = cotangent, [down], saved, jnp.ones(40_000), np.int32([0, 70, 9000, 40_000])
     step = jax.jit(functools.partial(fused.differentiate_down, activation="swiglu"))
     wanted = step(*arrays)
     for _ in range(200):

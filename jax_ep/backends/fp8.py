@@ -11,39 +11,63 @@ from jax.typing import DTypeLike
 
 from jax_ep.backends.interface import FP8_GROUP, count_fp8_groups
 
+# The least that a block's largest magnitude is taken to be.
+TOKEN_FLOOR = 1e-4
+LOWEST_FLOOR = 448 * 2.0**-126  # Any lower, and the scale would not be a normal float.
+
 _MANTISSA = (1 << 23) - 1
 _INFINITY = 0xFF << 23
 _NAN = (1 << 31) - 1
 
 
-def quantize(x: Array, *, power_of_two: bool) -> tuple[Array, Array]:
-    """[T, H] -> float8_e4m3fn [T, H], and float32 scales [T, ceil(H / 128)]."""
-    num_tokens, hidden = x.shape
-    num_groups = count_fp8_groups(hidden)
-    # Without the barrier, XLA could hand us x as it was before being rounded to its own dtype.
-    groups = lax.optimization_barrier(x).astype(jnp.float32)
-    groups = jnp.pad(groups, [(0, 0), (0, num_groups * FP8_GROUP - hidden)])
-    groups = groups.reshape(num_tokens, num_groups, FP8_GROUP)
+def count_blocks(shape: tuple[int, ...], height: int) -> tuple[int, ...]:
+    """The shape of the scales, for blocks of `height` x 128."""
+    return *shape[:-2], -(-shape[-2] // height), count_fp8_groups(shape[-1])
 
-    largest = jnp.maximum((_bits(groups) & _NAN).max(axis=2), _constant(1e-4))
+
+def quantize(
+    x: Array, *, power_of_two: bool, height: int = 1, floor: float = TOKEN_FLOOR
+) -> tuple[Array, Array]:
+    """[..., T, H] -> float8_e4m3fn like it, and float32 scales for blocks of `height` x 128."""
+    *leading, down, across = count_blocks(x.shape, height)
+    padded = *leading, down * height, across * FP8_GROUP
+    # Without the barrier, XLA could hand us x as it was before being rounded to its own dtype.
+    blocks = lax.optimization_barrier(x).astype(jnp.float32)
+    blocks = jnp.pad(blocks, [(0, new - old) for old, new in zip(x.shape, padded, strict=True)])
+    blocks = blocks.reshape(*leading, down, height, across, FP8_GROUP)
+
+    largest = jnp.maximum((_bits(blocks) & _NAN).max((-3, -1), keepdims=True), _constant(floor))
     is_finite = largest < _INFINITY
     scales = _divide(largest, _constant(448))
     if power_of_two:
         scales = (scales + _MANTISSA) & ~_MANTISSA
     inverses = _floats(_divide(_constant(1), scales))
-    codes = jnp.where(is_finite[..., None], _encode(groups * inverses[..., None]), 0x7F)
-    codes = codes.astype(jnp.uint8).reshape(num_tokens, num_groups * FP8_GROUP)[:, :hidden]
+    codes = jnp.where(is_finite, _encode(blocks * inverses), 0x7F)
+    codes = codes.astype(jnp.uint8).reshape(padded)[..., : x.shape[-2], : x.shape[-1]]
     values = lax.bitcast_convert_type(codes, jnp.float8_e4m3fn)
-    return values, _floats(jnp.where(is_finite, scales, _NAN))
+    return values, _floats(jnp.where(is_finite, scales, _NAN)).squeeze((-3, -1))
+
+
+def scale(values: Array, scales: Array) -> Array:
+    """Each value times its block's scale, in float32."""
+    return values.astype(jnp.float32) * _spread(scales, values.shape)
 
 
 def restore(values: Array, scales: Array, dtype: DTypeLike) -> Array:
-    factors = jnp.repeat(scales, FP8_GROUP, axis=1)[:, : values.shape[1]]
+    """`scale`, with the kernels' bits for a NaN too."""
     integer = jnp.dtype(f"int{jnp.finfo(dtype).bits}")
-    bits = lax.bitcast_convert_type((values.astype(jnp.float32) * factors).astype(dtype), integer)
-    return lax.bitcast_convert_type(
-        jnp.where(jnp.isnan(factors), jnp.iinfo(integer).max, bits), dtype
-    )
+    bits = lax.bitcast_convert_type(scale(values, scales).astype(dtype), integer)
+    is_nan = jnp.isnan(_spread(scales, values.shape))
+    return lax.bitcast_convert_type(jnp.where(is_nan, jnp.iinfo(integer).max, bits), dtype)
+
+
+def _spread(scales: Array, shape: tuple[int, ...]) -> Array:
+    for axis in -2, -1:
+        if scales.shape[axis] != shape[axis]:
+            scales = lax.slice_in_dim(
+                jnp.repeat(scales, FP8_GROUP, axis), 0, shape[axis], axis=axis
+            )
+    return scales
 
 
 def _bits(x: Array) -> Array:

@@ -4,11 +4,14 @@ For a row with weight w and activation a, let u be its cotangent times `down` tr
 gradient of w is <u, a>, that of a is w u, and that of `down` is made of w a and the cotangent. So
 the experts' outputs are not kept, and the cotangent travels by a plain dispatch. The rows are not
 kept either: the tokens are dispatched again.
+
+In FP8, every product that gives rows has two `Quantized` factors. The matrices' gradients are
+products in the dtype of the tokens, of what arrived in FP8.
 """
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -18,22 +21,25 @@ from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 
-from jax_ep.matmul import fused, groups, primitives
+from jax_ep.matmul import fused, groups, quantized, stacks
 from jax_ep.matmul.activations import Activation
-from jax_ep.matmul.product import Product
+from jax_ep.matmul.quantized import Factor, Quantized
 from jax_ep.ops import axes
 from jax_ep.ops.combine import combine
-from jax_ep.ops.dispatch import dispatch
+from jax_ep.ops.dispatch import dispatch, dispatch_fp8
 from jax_ep.ops.plan import Plan, unpack
 
 CHECKPOINT_NAME = "jax_ep_preactivations"
-Params = dict[str, Array]
+MATRICES = ("gate", "up", "down")
+Params = dict[str, Any]  # Arrays, of which the matrices may be `Quantized`.
+_Stacked = dict[str, list[Any]]  # Each parameter of the own experts, and then of any borrowed ones.
 
 
 @dataclasses.dataclass(frozen=True)
 class _Options:
     activation: Activation
     wire_dtype: DTypeLike | None
+    is_fp8: bool
 
 
 def serve(
@@ -41,24 +47,43 @@ def serve(
     plan: Plan,
     x: Array,
     weights: Array | None,
-    params: Mapping[str, Array],
+    params: Mapping[str, Factor],
     *,
+    borrowed: Mapping[str, Factor] | None = None,
+    rows: Array | tuple[Array, Array] | None = None,
     wire_dtype: DTypeLike | None = None,
+    compute_dtype: DTypeLike | None = None,
 ) -> Array:
     """Dispatches, applies this rank's experts, and combines. It has first derivatives in reverse.
 
-    The arguments must have been checked. `plan` is one rank's, `x` is [T, H], `weights` is float32
-    [T, K], and `params` has a gate if and only if `activation` takes one.
+    The arguments must have been checked.
+
+    Args:
+        activation: `params` has a gate if and only if this takes one.
+        plan: One rank's.
+        x: [T, H].
+        weights: float32 [T, K], or None.
+        params: Those of the plan's first groups. `Quantized` ones have float32 scales.
+        borrowed: With the same keys, those of the remaining groups.
+        rows: What the forward pass would get by dispatching `x`, which it then does not do. In FP8
+            that is the pair from `dispatch_fp8`. The gradient goes to `x`, and not to these.
+        wire_dtype: As in `dispatch`.
+        compute_dtype: float8_e4m3fn to multiply in FP8. Anything else means the dtype of `x`.
     """
+    is_fp8 = compute_dtype is not None and np.dtype(compute_dtype) == jnp.float8_e4m3fn
+    options = _Options(activation, jnp.float8_e4m3fn if is_fp8 else wire_dtype, is_fp8)
+    sources = [params, borrowed] if borrowed and len(jax.tree.leaves(borrowed)[0]) else [params]
+    stacked = {name: [source[name] for source in sources] for name in params}
     # A custom rule must give each gradient its argument's type, so sums over axes stay outside it.
-    leaves, structure = jax.tree.flatten((plan, x, weights, dict(params)))
-    arrays = jax.tree.unflatten(structure, axes.align(leaves))
-    return _serve(_Options(activation, wire_dtype), *arrays)
+    leaves, structure = jax.tree.flatten((plan, x, weights, stacked, lax.stop_gradient(rows)))
+    return _serve(options, *jax.tree.unflatten(structure, axes.align(leaves)))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _serve(options: _Options, plan: Plan, x: Array, weights: Array | None, params: Params) -> Array:
-    return _forward(options, plan, x, weights, params, keep=False)[0]
+def _serve(
+    options: _Options, plan: Plan, x: Array, weights: Array | None, params: _Stacked, rows: Any
+) -> Array:
+    return _forward(options, plan, x, weights, params, rows, keep=False)[0]
 
 
 def _forward(
@@ -66,64 +91,85 @@ def _forward(
     plan: Plan,
     x: Array,
     weights: Array | None,
-    params: Params,
+    params: _Stacked,
+    rows: Any,
     keep: bool = True,
 ) -> tuple[Array, Any]:
-    cast, bounds = _cast(params, x), groups.find_bounds(plan.group_sizes, plan.capacity)
-    matrices = [cast[name] for name in _projections(params)]
-    rows = dispatch(x, plan, wire_dtype=options.wire_dtype, zero_tail=False)
+    cast, bounds = _cast(options, params, x), groups.find_bounds(plan.group_sizes, plan.capacity)
+    if rows is None and options.is_fp8:
+        rows = dispatch_fp8(x, plan, zero_tail=False)
+    elif rows is None:
+        rows = dispatch(x, plan, wire_dtype=options.wire_dtype, zero_tail=False)
     activated, preactivations = fused.project_up(
-        rows, matrices, _biases(cast), bounds, activation=options.activation, keep=keep
+        Quantized(*rows) if options.is_fp8 else rows,
+        [cast[name] for name in _projections(params)],
+        _biases(cast),
+        bounds,
+        activation=options.activation,
+        keep=keep,
+        dtype=x.dtype,
     )
     bias = [cast["down_bias"]] if "down_bias" in cast else []
-    product = Product("outputs", x.dtype, zero_tail=False)
-    outputs = primitives.multiply(activated, cast["down"], bounds, *bias, product=product)
+    outputs = fused.project(activated, cast["down"], bias, bounds, dtype=x.dtype)
     kept = [checkpoint_name(array, CHECKPOINT_NAME) for array in preactivations]
     return combine(outputs, plan, weights), (plan, x, weights, params, kept)
 
 
 def _backward(options: _Options, kept: Any, cotangent: Array) -> tuple[Any, ...]:
     plan, x, weights, params, preactivations = kept
-    cast, bounds = _cast(params, x), groups.find_bounds(plan.group_sizes, plan.capacity)
+    cast, bounds = _cast(options, params, x), groups.find_bounds(plan.group_sizes, plan.capacity)
     names = _projections(params)
 
-    def differentiate(matrices: list[str], left: Array, rights: list[Array]) -> Params:
-        is_narrow = all(params[name].dtype == x.dtype for name in matrices)
-        dtype = x.dtype if is_narrow else np.dtype(np.float32)
-        results = fused.each_weights(left, rights, bounds, dtype=dtype)
-        return dict(zip(matrices, results, strict=True))
+    def as_factor(gradient: Array) -> Factor:
+        return quantized.quantize_gradient(gradient) if options.is_fp8 else gradient
 
-    d_outputs, row_weights = _dispatch_with_weights(cotangent, weights, plan)
+    arrived, row_weights = _dispatch_with_weights(as_factor(cotangent), weights, plan)
     d_preactivations, weighted, dots = fused.differentiate_down(
-        d_outputs, cast["down"], preactivations, row_weights, bounds, activation=options.activation
+        arrived, cast["down"], preactivations, row_weights, bounds, activation=options.activation
     )
-    gradients = differentiate(["down"], weighted, [d_outputs])
+    d_outputs = quantized.dequantize(arrived, x.dtype) if options.is_fp8 else arrived
+    gradients = _differentiate_matrices(params, weighted, {"down": d_outputs}, bounds)
     if "down_bias" in params:
         wide = d_outputs.astype(jnp.float32)
-        gradients["down_bias"] = _total(row_weights[:, None] * wide, bounds)
+        gradients["down_bias"] = _total(row_weights[:, None] * wide, bounds, params["down_bias"])
         dots += _dot_with_bias(wide, cast["down_bias"], bounds)
     for name, gradient in zip(names, d_preactivations, strict=True):
-        if f"{name}_bias" in params:
-            gradients[f"{name}_bias"] = _total(gradient, bounds)
+        if (key := f"{name}_bias") in params:
+            gradients[key] = _total(gradient, bounds, params[key])
 
-    # Otherwise XLA would merge this dispatch with the forward one, and keep the rows after all.
-    tokens, d_preactivations = lax.optimization_barrier((x, d_preactivations))
-    rows = dispatch(tokens, plan, wire_dtype=options.wire_dtype, zero_tail=False)
-    gradients |= differentiate(names, rows, d_preactivations)
-    d_rows = fused.sum_inputs(d_preactivations, [cast[name] for name in names], bounds)
-    return (
-        None,
-        combine(d_rows, plan),
-        None if weights is None else _return_to_entries(dots, plan),
-        {name: gradients[name].astype(param.dtype) for name, param in params.items()},
-    )
+    rows = None
+    if not all(isinstance(stack, Quantized) for name in names for stack in params[name]):
+        # Otherwise XLA would merge this dispatch with the forward one, and keep the rows after all.
+        tokens, d_preactivations = lax.optimization_barrier((x, d_preactivations))
+        rows = dispatch(tokens, plan, wire_dtype=options.wire_dtype, zero_tail=False)
+    rights = dict(zip(names, d_preactivations, strict=True))
+    gradients |= _differentiate_matrices(params, rows, rights, bounds)
+    factors = list(map(as_factor, d_preactivations))
+    d_rows = fused.sum_inputs(factors, [cast[name] for name in names], bounds, dtype=x.dtype)
+    d_x = combine(d_rows, plan)
+    return None, d_x, None if weights is None else _return_to_entries(dots, plan), gradients, None
 
 
 _serve.defvjp(_forward, _backward)
 
 
-def _cast(params: Params, x: Array) -> Params:
-    return {name: param.astype(x.dtype) for name, param in params.items()}
+def _cast(options: _Options, params: _Stacked, x: Array) -> Params:
+    """Each matrix stays in its stacks. Biases are small, so each becomes one array."""
+
+    def cast(matrices: Factor) -> Factor:
+        if isinstance(matrices, Quantized):
+            return matrices
+        if options.is_fp8:
+            return quantized.quantize(matrices, quantized.WEIGHT_BLOCK)
+        return matrices.astype(x.dtype)
+
+    def join(biases: Sequence[Array]) -> Array:
+        return lax.concatenate([bias.astype(x.dtype) for bias in biases], 0)
+
+    return {
+        name: list(map(cast, arrays)) if name in MATRICES else join(arrays)
+        for name, arrays in params.items()
+    }
 
 
 def _projections(params: Params) -> list[str]:
@@ -137,21 +183,44 @@ def _biases(params: Params) -> list[Array]:
     return [jnp.zeros_like(given[0]) if bias is None else bias for bias in found] if given else []
 
 
-def _total(rows: Array, bounds: Array) -> Array:
+def _differentiate_matrices(
+    params: _Stacked, left: Any, rights: Mapping[str, Array], bounds: Array
+) -> _Stacked:
+    """For the matrices that `rights` names. A `Quantized` stack gets None, and needs no `left`."""
+    gradients: _Stacked = {name: [] for name in rights}
+    for part in stacks.split([params[name] for name in rights], [], bounds):
+        pairs = zip(rights, part.matrices, strict=True)
+        dtypes = {name: w.dtype for name, w in pairs if not isinstance(w, Quantized)}
+        found = {}
+        if dtypes:
+            dtype = left.dtype if set(dtypes.values()) == {left.dtype} else np.dtype(np.float32)
+            cotangents = [rights[name] for name in dtypes]
+            results = fused.each_weights(left, cotangents, part.bounds, dtype=dtype)
+            found = {name: x.astype(dtypes[name]) for name, x in zip(dtypes, results, strict=True)}
+        for name in rights:
+            gradients[name].append(found.get(name))
+    return gradients
+
+
+def _total(rows: Array, bounds: Array, biases: Sequence[Array]) -> list[Array]:
+    """The gradient of each stack of a bias."""
     if rows.size == 0:
-        return jnp.zeros_like(rows, jnp.float32, (len(bounds) - 1, rows.shape[1]))
-    return groups.total(rows, bounds, jnp.float32)
+        return list(map(jnp.zeros_like, biases))
+    return [
+        groups.total(rows, part.bounds, jnp.float32).astype(bias.dtype)
+        for bias, part in zip(biases, stacks.split([biases], [], bounds), strict=True)
+    ]
 
 
 def _dot_with_bias(rows: Array, bias: Array, bounds: Array) -> Array:
     return (rows * groups.spread(bias, bounds, len(rows)).astype(rows.dtype)).sum(1)
 
 
-def _dispatch_with_weights(tokens: Array, weights: Array | None, plan: Plan) -> tuple[Array, Array]:
+def _dispatch_with_weights(tokens: Factor, weights: Array | None, plan: Plan) -> tuple[Any, Array]:
     """The rows, and each one's weight."""
     if weights is None:
         rows = dispatch(tokens, plan, zero_tail=False)
-        return rows, jnp.ones_like(rows, jnp.float32, (len(rows),))
+        return rows, jnp.ones_like(quantized.values_of(rows), jnp.float32, (plan.capacity,))
     if len(unpack(plan)[0].entry_rows) == 1:
         return dispatch(tokens, plan, zero_tail=False), _place_in_rows(weights[None], plan, 0)
     # A row arrives with all of its token's weights.

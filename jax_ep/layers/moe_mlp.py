@@ -5,16 +5,19 @@ from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.sharding import PartitionSpec, get_abstract_mesh
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_ep import _compat
+from jax_ep.backends.interface import FP8_GROUP
 from jax_ep.layers import mlp
 from jax_ep.layers.layer import Layer
 from jax_ep.layers.tokens import Tokens, deal, guess_tensor_axes
-from jax_ep.matmul import activations
+from jax_ep.matmul import activations, dtypes, quantized
 from jax_ep.matmul.activations import Activation
+from jax_ep.matmul.quantized import FactorLike, Quantized, values_of
 from jax_ep.ops import axes, cargo, splits
 from jax_ep.ops.arguments import FLOAT_TYPES, as_array, as_flag, as_weights
 from jax_ep.ops.plan import as_ids
@@ -33,7 +36,7 @@ def moe_mlp(
     x: ArrayLike,
     expert_ids: ArrayLike,
     weights: ArrayLike | None,
-    params: Mapping[str, ArrayLike],
+    params: Mapping[str, FactorLike],
     *,
     num_experts: int,
     axis_name: Hashable | tuple[Hashable, ...],
@@ -62,27 +65,32 @@ def moe_mlp(
         weights: Floats [..., K], or None for ones.
         params: `"up"` [E, H, F] and `"down"` [E, F, H], and any of `"gate"` [E, H, F],
             `"gate_bias"` and `"up_bias"` [E, F], and `"down_bias"` [E, H]. They are cast to the
-            dtype of `x`. Inside a `shard_map` over `axis_name`, E is this rank's share.
+            dtype of `x`. Inside a `shard_map` over `axis_name`, E is this rank's share. Any
+            matrix may be `Quantized` in blocks of 128 x 128, and then gets no gradient.
         activation: "swiglu", "geglu" or "swiglu_oai" with a gate, and "gelu" or "relu2" without.
             Or an elementwise function of `(gate, up)` or of `(up)`, which is not fused.
-        compute_dtype: None, or the dtype of `x`.
+        compute_dtype: With `jnp.float8_e4m3fn`, both passes send and multiply in FP8, with float32
+            sums. Float matrices are quantised, and their gradients pass straight through. The
+            default is the dtype of `x`.
         zero_tail: Has no effect, since nothing reads the tail.
         feature_axes: The mesh axes that split F, over which the result is summed. For global
             arrays they are by default the Explicit axes in the type of `"up"`, and the Auto axes
             with names such as "tensor" or "model". Inside `shard_map` there are none by default.
+            In FP8, each device's share of F must be a multiple of 128.
 
     Returns:
         An array like `x`, or with `return_load` a pair of that and a `jax_ep.Load`.
     """
     experts, ids = axes.expert_axes(axis_name), as_ids(expert_ids, any_leading=True)
-    x = _as_tokens(x, ids.shape[:-1], compute_dtype)
+    x = _as_tokens(x, ids.shape[:-1])
+    compute_dtype = _as_compute_dtype(compute_dtype, x)
     weights = None if weights is None else as_weights(weights, ids.shape)
     cargo.choose_encoding(wire_dtype)
     as_flag("zero_tail", zero_tail)
     _check_keys(params)
     tokens = deal(experts, [ids, x], token_axes, hidden_axes, has_params=True)
     layer = Layer.make(
-        functools.partial(mlp.serve, wire_dtype=wire_dtype),
+        functools.partial(mlp.serve, wire_dtype=wire_dtype, compute_dtype=compute_dtype),
         _as_activation(activation, "gate" in params),
         ids,
         experts,
@@ -96,11 +104,14 @@ def moe_mlp(
         return_load=return_load,
     )
     arrays = _as_params(params, layer.num_given_experts, x.shape[-1])
-    features = _choose_feature_axes(feature_axes, experts, tokens, arrays["up"])
+    has_blocks = compute_dtype != x.dtype or any(isinstance(w, Quantized) for w in arrays.values())
+    up = values_of(arrays["up"])
+    features = _choose_feature_axes(feature_axes, experts, tokens, up, has_blocks)
     adapt = functools.partial(_keep_one_down_bias, features)
     if tokens:
         names = {"E": experts, "H": (), "F": features}
         specs = {key: splits.spec(*map(names.__getitem__, _SHAPES[key])) for key in arrays}
+        specs = {key: quantized.spec_for(arrays[key], spec) for key, spec in specs.items()}
         y, load = layer.on_all_ranks(tokens, (x, ids, weights, arrays), features, specs, adapt)
     else:
         y, load = layer.on_one_rank(x, ids, weights, adapt(arrays))
@@ -116,17 +127,11 @@ def _keep_one_down_bias(features: axes.Axes, params: mlp.Params) -> mlp.Params:
 
 
 def _choose_feature_axes(
-    given: Any, experts: axes.Axes, tokens: Tokens | None, up: Array
+    given: Any, experts: axes.Axes, tokens: Tokens | None, up: Array, has_blocks: bool
 ) -> axes.Axes:
-    mesh, width = get_abstract_mesh(), up.shape[2]
     if given is None:
-        if tokens is None:
-            return ()
-        taken = (*tokens.split.tokens, *_compat.spmd_axes())
-        typed = splits.without(splits.typed_axes(up)[2], taken)
-        guess = typed + splits.without(guess_tensor_axes(), taken)
-        chosen = guess if width % axes.count_devices(guess) == 0 else typed
-        return tuple(name for name in chosen if mesh.shape[name] > 1)
+        return _guess_feature_axes(tokens, up, FP8_GROUP if has_blocks else 1) if tokens else ()
+    mesh, width = get_abstract_mesh(), up.shape[2]
     names = axes.as_axes("feature_axes", given)
     if tokens is None:
         allowed, where = splits.without(mesh.manual_axes, experts), "of this shard_map"
@@ -140,22 +145,43 @@ def _choose_feature_axes(
             f"params['up'] has shape {up.shape}, whose F is not a multiple of the "
             f"{axes.count_devices(names)} devices on feature_axes={given!r}"
         )
+    whole = width if tokens else width * axes.count_devices(names)
+    if has_blocks and quantized.cuts_blocks(whole, names):
+        raise ValueError(
+            f"feature_axes={given!r} leaves each device {whole // axes.count_devices(names)} of F, "
+            f"which cuts the blocks of {FP8_GROUP} that share an FP8 scale; make that a multiple "
+            f"of {FP8_GROUP}, or do not split F"
+        )
     return names
 
 
-def _as_tokens(x: Any, leading: tuple[int, ...], compute_dtype: Any) -> Array:
+def _guess_feature_axes(tokens: Tokens, up: Array, block_side: int) -> axes.Axes:
+    taken = (*tokens.split.tokens, *_compat.spmd_axes())
+    typed = splits.without(splits.typed_axes(up)[2], taken)
+    for names in typed + splits.without(guess_tensor_axes(), taken), typed:
+        if not quantized.cuts_blocks(up.shape[2], names, block_side):
+            return tuple(name for name in names if axes.count_devices([name]) > 1)
+    return ()
+
+
+def _as_tokens(x: Any, leading: tuple[int, ...]) -> Array:
     x = as_array("x", x)
     if x.dtype not in FLOAT_TYPES:
         raise TypeError(f"x must be bfloat16, float16 or float32; got {x.dtype}")
     if x.shape[:-1] != leading:
         sizes = ", ".join(map(str, leading))
         raise ValueError(f"x must have shape [{sizes}, hidden], like expert_ids; got {x.shape}")
-    if compute_dtype is not None and x.dtype != compute_dtype:
-        raise ValueError(
-            f"compute_dtype must be None or the dtype of x, {x.dtype}, since moe_mlp multiplies "
-            f"in no other; got {compute_dtype!r}"
-        )
     return x
+
+
+def _as_compute_dtype(value: Any, x: Array) -> np.dtype:
+    dtype = x.dtype if value is None else dtypes.as_float("compute_dtype", value)
+    if dtype not in (x.dtype, jnp.float8_e4m3fn):
+        raise ValueError(
+            f"compute_dtype must be None or the dtype of x, {x.dtype}, or jnp.float8_e4m3fn, since "
+            f"moe_mlp multiplies in no other; got {value!r}"
+        )
+    return dtype
 
 
 def _check_keys(params: Any) -> None:
@@ -171,7 +197,8 @@ def _check_keys(params: Any) -> None:
 
 
 def _as_params(params: Mapping[str, Any], num_experts: int, hidden: int) -> mlp.Params:
-    arrays = {key: as_array(f"params[{key!r}]", value) for key, value in params.items()}
+    factors = {key: _as_param(key, value) for key, value in params.items()}
+    arrays = {key: values_of(factor) for key, factor in factors.items()}
     sizes = {"E": num_experts, "H": hidden, "F": (0, *arrays["up"].shape)[-1]}
     for key in sorted(arrays, key=lambda key: key != "up"):
         array, wanted = arrays[key], tuple(sizes[letter] for letter in _SHAPES[key])
@@ -182,7 +209,13 @@ def _as_params(params: Mapping[str, Any], num_experts: int, hidden: int) -> mlp.
             )
         if not jnp.issubdtype(array.dtype, jnp.floating):
             raise TypeError(f"params[{key!r}] must have a floating-point dtype; got {array.dtype}")
-    return arrays
+    return factors
+
+
+def _as_param(key: str, value: Any) -> quantized.Factor:
+    if key in mlp.MATRICES:
+        return quantized.as_factor(f"params[{key!r}]", value, quantized.WEIGHT_BLOCK)
+    return as_array(f"params[{key!r}]", value)
 
 
 def _as_activation(activation: Any, has_gate: bool) -> Activation:

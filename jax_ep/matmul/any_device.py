@@ -2,70 +2,81 @@
 
 Each step takes a window of rows from one group, so the work follows the rows that are in groups.
 Rows of the window that are not the group's are selected away: a product with zero would keep NaNs.
+Of a scaled factor, only one window or one group's matrix is dequantised at a time.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jax_ep.backends import fp8
 from jax_ep.matmul import dtypes
 from jax_ep.matmul.product import Product
+from jax_ep.matmul.quantized import Factor, Quantized, values_of
 
 MIN_SUM_WINDOW, MAX_SUM_WINDOW = 8, 512
 
 
-def multiply(
-    product: Product,
-    first: Array,
-    second: Array,
-    bounds: Array,
-    bias: Array | None = None,
-    *,
-    window: int,
-) -> Array:
+def multiply(product: Product, *operands: Array, window: int) -> Array:
     """`window` must not follow the number of rows, since a matmul's shape orders its sums."""
+    first, second, bounds, *bias = product.unpack(operands)
+    shape = product.shape(*operands[:3])
     if product.name == "weights":
-        return _sum_rows(product, first, second, bounds)
+        return _sum_rows(product, first, second, bounds, shape)
     rows, w = (first, second) if product.name == "outputs" else (second, first)
-    padded = jnp.pad(rows, ((0, max(window - len(rows), 0)), (0, 0)))
-    return _map_rows(product, padded, w, bounds, bias, window)[: len(rows)]
+    padding = (0, max(window - shape[0], 0)), (0, 0)
+    padded = jax.tree.map(lambda x: jnp.pad(x, padding), rows)
+    return _map_rows(product, padded, w, bounds, bias, window, shape[1])[: shape[0]]
 
 
-def _sum_rows(product: Product, left: Array, right: Array, bounds: Array) -> Array:
-    half_share = len(left) // (len(bounds) - 1) // 2
-    window = min(max(half_share // MIN_SUM_WINDOW, 1) * MIN_SUM_WINDOW, MAX_SUM_WINDOW, len(left))
-    wide = dtypes.of_sums(left.dtype, right.dtype, product.dtype)
+def _sum_rows(
+    product: Product, left: Factor, right: Factor, bounds: Array, shape: tuple[int, ...]
+) -> Array:
+    num_rows = len(values_of(left))
+    half_share = num_rows // shape[0] // 2
+    window = min(max(half_share // MIN_SUM_WINDOW, 1) * MIN_SUM_WINDOW, MAX_SUM_WINDOW, num_rows)
+    wide = dtypes.of_sums(values_of(left).dtype, values_of(right).dtype, product.dtype)
 
     def add(total: Array, start: Array, is_member: Array) -> Array:
-        a, b = (jnp.where(is_member, _window(x, start, is_member), 0) for x in (left, right))
+        a, b = (jnp.where(is_member, _take(x, start, window), 0) for x in (left, right))
         return total + _dot(product, a, b, 0, 0)
 
     def one_group(group: Array) -> Array:
-        zeros = jnp.zeros_like(left, wide, (left.shape[1], right.shape[1]))
-        return _fold_windows(add, zeros, bounds, group, len(left), window).astype(product.dtype)
+        zeros = jnp.zeros_like(bounds, wide, shape[1:])
+        return _fold_windows(add, zeros, bounds, group, num_rows, window).astype(product.dtype)
 
-    return lax.map(one_group, jnp.arange(len(bounds) - 1))
+    return lax.map(one_group, jnp.arange(shape[0]))
 
 
 def _map_rows(
-    product: Product, rows: Array, w: Array, bounds: Array, bias: Array | None, window: int
+    product: Product,
+    rows: Factor,
+    w: Factor,
+    bounds: Array,
+    bias: Sequence[Array],
+    window: int,
+    width: int,
 ) -> Array:
-    contracted = 0 if product.name == "outputs" else 1
+    """It goes from row to row, and so never reads the matrix of an empty group."""
+    num_rows, contracted = len(values_of(rows)), 0 if product.name == "outputs" else 1
 
-    def one_group(group: Array, result: Array) -> Array:
+    def one_group(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        group = jnp.sum(bounds[1:] <= carry[0], dtype=jnp.int32)
+        matrix = _take(w, group, 1)[0]
+
         def write(result: Array, start: Array, is_member: Array) -> Array:
-            new = _dot(product, _window(rows, start, is_member), w[group], 1, contracted)
-            if bias is not None:
-                new += bias[group][None].astype(new.dtype)
-            old = _window(result, start, is_member)
-            merged = jnp.where(is_member, new.astype(product.dtype), old)
+            new = _dot(product, _take(rows, start, window), matrix, 1, contracted)
+            if bias:
+                new += _take(bias[0], group, 1).astype(new.dtype)
+            merged = jnp.where(is_member, new.astype(product.dtype), _take(result, start, window))
             return lax.dynamic_update_slice_in_dim(result, merged, start, 0)
 
-        return _fold_windows(write, result, bounds, group, len(rows), window)
+        return bounds[group + 1], _fold_windows(write, carry[1], bounds, group, num_rows, window)
 
-    zeros = jnp.zeros_like(rows, product.dtype, (len(rows), w.shape[2 - contracted]))
-    return lax.fori_loop(0, len(w), one_group, zeros)
+    zeros = jnp.zeros_like(bounds, product.dtype, (num_rows, width))
+    return lax.while_loop(lambda carry: carry[0] < bounds[-1], one_group, (bounds[0], zeros))[1]
 
 
 def _fold_windows(
@@ -88,11 +99,15 @@ def _fold_windows(
     return lax.while_loop(lambda carry: carry[0] < end, advance, (bounds[group], initial))[1]
 
 
-def _window(x: Array, start: Array, is_member: Array) -> Array:
-    return lax.dynamic_slice_in_dim(x, start, len(is_member))
+def _take(x: Factor, start: Array, length: int) -> Array:
+    if isinstance(x, Quantized):
+        return fp8.scale(_take(x.values, start, length), _take(x.scales, start, length))
+    return lax.dynamic_slice_in_dim(x, start, length)
 
 
 def _dot(product: Product, a: Array, b: Array, a_dim: int, b_dim: int) -> Array:
     common, dims = dtypes.holding(a.dtype, b.dtype), (((a_dim,), (b_dim,)), ((), ()))
     wide = dtypes.of_sums(common, product.dtype)
-    return lax.dot_general(a.astype(common), b.astype(common), dims, preferred_element_type=wide)
+    # A dequantised factor is in float32, which some devices would round by default.
+    precision = lax.Precision.HIGHEST if any(product.scaled) else None
+    return lax.dot_general(a.astype(common), b.astype(common), dims, precision, wide)

@@ -35,15 +35,11 @@ def choose(rows: np.dtype, w: np.dtype, preferred: np.dtype | None) -> tuple[np.
     return factors, factors if preferred is None else preferred
 
 
-def as_preferred(value: Any) -> np.dtype | None:
-    if value is None:
-        return None
+def as_float(name: str, value: Any) -> np.dtype:
     try:
         dtype = np.dtype(jax.dtypes.canonicalize_dtype(value))
     except TypeError as error:
-        raise TypeError(f"preferred_element_type must be a dtype or None; got {value!r}") from error
+        raise TypeError(f"{name} must be a dtype; got {value!r}") from error
     if not jnp.issubdtype(dtype, jnp.floating) or float(jnp.finfo(dtype).min) > 0:
-        raise TypeError(
-            f"preferred_element_type must be a signed floating-point dtype; got {dtype}"
-        )
+        raise TypeError(f"{name} must be a signed floating-point dtype; got {dtype}")
     return dtype

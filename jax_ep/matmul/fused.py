@@ -1,8 +1,9 @@
 """The steps of an expert MLP's two passes, each of which an implementation may do in one kernel.
 
 The functions here say what the steps compute, and they are what runs where there is no such kernel.
-They have no derivatives of their own. All factors have one dtype, and the results' tails are
-unspecified. A list has an array for each projection: the gate's, if there is one, and then up's.
+They have no derivatives of their own. All factors that are not `Quantized` have one dtype, and the
+results' tails are unspecified. A list has an entry for each projection: the gate's, if there is
+one, and then up's.
 """
 
 import dataclasses
@@ -18,9 +19,11 @@ from jax.core import ShapedArray
 from jax.extend.core import Primitive
 
 from jax_ep import _compat
-from jax_ep.matmul import activations, implementations, primitives
+from jax_ep.matmul import activations, implementations, primitives, quantized, stacks
 from jax_ep.matmul.activations import Activation
 from jax_ep.matmul.product import Product
+from jax_ep.matmul.quantized import Factor, Quantized
+from jax_ep.matmul.stacks import Stacks
 from jax_ep.ops import axes
 
 _Parameters = ParamSpec("_Parameters")
@@ -52,7 +55,8 @@ def _fusable(
         if callable(options.get("activation")) or not all(x.size for x in leaves):
             return plain(*arrays, **options)
         types, tree = jax.tree.flatten(jax.eval_shape(functools.partial(plain, **options), *arrays))
-        product = Product(name, types[0].dtype, zero_tail=False)
+        scaled = tuple(map(_has_scales, _find_factors(name, arrays)))
+        product = Product(name, types[0].dtype, zero_tail=False, scaled=scaled)
         results = tuple((x.shape, x.dtype) for x in types)
         step = _Step(product, plain, structure, tuple(options.items()), results)
         return jax.tree.unflatten(tree, _bind(*leaves, step=step))
@@ -60,36 +64,70 @@ def _fusable(
     return lambda plain: functools.wraps(plain)(functools.partial(call, plain))
 
 
-def _multiply(name: str, dtype: Any, *operands: Array) -> Array:
-    return primitives.multiply(*operands, product=Product(name, np.dtype(dtype), zero_tail=False))
+def _find_factors(name: str, arguments: Sequence[Any]) -> Sequence[Any]:
+    """In the product's order. A step always takes its rows first."""
+    return arguments[1::-1] if name == "inputs" else arguments[:2]
+
+
+def _has_scales(tree: Any) -> bool:
+    def is_quantized(node: Any) -> bool:
+        return isinstance(node, Quantized)
+
+    return any(map(is_quantized, jax.tree.leaves(tree, is_quantized)))
+
+
+def _map_rows(
+    name: str, dtype: Any, rows: Factor, w: Stacks, biases: Sequence[Array], bounds: Array
+) -> Array:
+    def multiply(part: stacks.Part) -> Array:
+        first, second = _find_factors(name, [rows, *part.matrices])
+        product = Product(name, np.dtype(dtype), zero_tail=False)
+        return primitives.multiply(first, second, part.bounds, *part.biases, product=product)
+
+    first, *others = stacks.split([w], biases, bounds)
+    result = multiply(first)
+    for part in others:
+        is_earlier = jnp.arange(len(result), dtype=jnp.int32)[:, None] < part.bounds[0]
+        result = jnp.where(is_earlier, result, multiply(part))
+    return result
+
+
+@_fusable("outputs")
+def project(
+    rows: Factor, w: Stacks, biases: Sequence[Array], bounds: Array, *, dtype: np.dtype
+) -> Array:
+    """The rows times their groups' matrices. `biases` has one array or none."""
+    return _map_rows("outputs", dtype, rows, w, biases, bounds)
 
 
 @_fusable("outputs")
 def project_up(
-    rows: Array,
-    matrices: Sequence[Array],
+    rows: Factor,
+    matrices: Sequence[Stacks],
     biases: Sequence[Array],
     bounds: Array,
     *,
     activation: Activation,
     keep: bool,
-) -> tuple[Array, list[Array]]:
+    dtype: np.dtype,
+) -> tuple[Factor, list[Array]]:
     """The activation of the rounded projections and, if it is to `keep` them, the projections.
 
-    `biases` may be empty.
+    `biases` may be empty. The activation is `Quantized` if `rows` is.
     """
     preactivations = [
-        _multiply("outputs", rows.dtype, rows, w, bounds, *biases[i : i + 1])
-        for i, w in enumerate(matrices)
+        project(rows, w, biases[i : i + 1], bounds, dtype=dtype) for i, w in enumerate(matrices)
     ]
-    activated = activations.apply(activation, preactivations).astype(rows.dtype)
-    return activated, preactivations if keep else []
+    activated, kept = activations.apply(activation, preactivations), preactivations if keep else []
+    if isinstance(rows, Quantized):
+        return quantized.quantize(activated, quantized.ROW_BLOCK), kept
+    return activated.astype(dtype), kept
 
 
 @_fusable("inputs")
 def differentiate_down(
-    cotangent: Array,
-    down: Array,
+    cotangent: Factor,
+    down: Stacks,
     preactivations: Sequence[Array],
     row_weights: Array,
     bounds: Array,
@@ -102,27 +140,32 @@ def differentiate_down(
         The gradients of `preactivations`; the weighted activations, which with `cotangent` give
         that of `down`; and the float32 gradient of `row_weights`.
     """
-    unweighted = _multiply("inputs", cotangent.dtype, down, cotangent, bounds).astype(jnp.float32)
+    dtype = preactivations[0].dtype
+    unweighted = sum_inputs([cotangent], [down], bounds, dtype=dtype).astype(jnp.float32)
     activated, pull = jax.vjp(functools.partial(activations.apply, activation), preactivations)
     (gradients,) = pull(row_weights[:, None] * unweighted)
-    weighted = (row_weights[:, None] * activated).astype(cotangent.dtype)
+    weighted = (row_weights[:, None] * activated).astype(dtype)
     return list(gradients), weighted, (unweighted * activated).sum(1)
 
 
 @_fusable("inputs")
-def sum_inputs(cotangents: Sequence[Array], matrices: Sequence[Array], bounds: Array) -> Array:
+def sum_inputs(
+    cotangents: Sequence[Factor], matrices: Sequence[Stacks], bounds: Array, *, dtype: np.dtype
+) -> Array:
     """The gradient of the rows that were projected, rounded once."""
-    pairs = zip(matrices, cotangents, strict=True)
-    terms = [_multiply("inputs", jnp.float32, *pair, bounds) for pair in pairs]
-    return functools.reduce(jnp.add, terms).astype(cotangents[0].dtype)
+    wide = dtype if len(matrices) == 1 else jnp.float32
+    pairs = zip(cotangents, matrices, strict=True)
+    terms = [_map_rows("inputs", wide, rows, w, [], bounds) for rows, w in pairs]
+    return functools.reduce(jnp.add, terms).astype(dtype)
 
 
 @_fusable("weights")
 def each_weights(
     rows: Array, cotangents: Sequence[Array], bounds: Array, *, dtype: np.dtype
 ) -> list[Array]:
-    """The gradients of the matrices, in float32 or in the dtype of `rows`."""
-    return [_multiply("weights", dtype, rows, cotangent, bounds) for cotangent in cotangents]
+    """The gradients of one stack of each matrix, in float32 or in the dtype of `rows`."""
+    product = Product("weights", np.dtype(dtype), zero_tail=False)
+    return [primitives.multiply(rows, right, bounds, product=product) for right in cotangents]
 
 
 def _bind(*leaves: Array, step: _Step) -> list[Array]:
@@ -140,7 +183,7 @@ def _batch(*arguments: Any, step: _Step) -> tuple[Any, list[int | None]]:
 
 def _choose(platform: str | None, types: Sequence[Any], *, step: _Step) -> Callable[..., Any]:
     arguments = jax.tree.unflatten(step.structure, types)
-    factors = [jax.tree.leaves(argument)[0] for argument in arguments[:2]]
+    factors = [jax.tree.leaves(x)[0] for x in _find_factors(step.product.name, arguments)]
     kernel = implementations.find_fused(platform, step.plain.__name__, step.product, factors)
     if kernel is None:
         return functools.partial(step.run, step.plain)

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Hashable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,16 +10,17 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_ep.matmul import dtypes, groups, primitives, shards
+from jax_ep.matmul import dtypes, groups, primitives, quantized, shards
 from jax_ep.matmul.product import Product
+from jax_ep.matmul.quantized import Factor, FactorLike, Quantized, values_of
 from jax_ep.ops import splits
 from jax_ep.ops.arguments import as_array, as_flag
 from jax_ep.ops.axes import Axes
 
 
 def grouped_matmul(
-    rows: ArrayLike,
-    w: ArrayLike,
+    rows: FactorLike,
+    w: FactorLike,
     group_sizes: ArrayLike,
     *,
     bias: ArrayLike | None = None,
@@ -29,8 +31,10 @@ def grouped_matmul(
     """Multiplies each group of consecutive rows by its own matrix, as `lax.ragged_dot` does.
 
     Args:
-        rows: [M, H]. Rows past `sum(group_sizes)` may hold anything, and give zeros.
-        w: [G, H, F], a matrix for each group.
+        rows: [M, H]. Rows past `sum(group_sizes)` may hold anything, and give zeros. It may be
+            `Quantized` in blocks of 1 x 128, and then gets no gradient.
+        w: [G, H, F], a matrix for each group. Likewise, it may be `Quantized` in blocks of
+            128 x 128.
         group_sizes: [G] integers. A negative size counts as 0, and groups stop at row M.
         bias: [G, F], added to each row of its group and not to the tail.
         preferred_element_type: the result's dtype. With float32 the sums are not rounded.
@@ -44,14 +48,20 @@ def grouped_matmul(
         [M, F]. By default its dtype is the narrowest of 16 bits or more that holds those of `rows`
         and `w`, but float16 with bfloat16 gives bfloat16. A row's bits depend on no other row.
     """
-    rows, w = as_array("rows", rows), as_array("w", w)
+    factors = [
+        quantized.as_factor("rows", rows, quantized.ROW_BLOCK),
+        quantized.as_factor("w", w, quantized.WEIGHT_BLOCK),
+    ]
+    rows, w = map(values_of, factors)
     group_sizes = as_array("group_sizes", group_sizes)
     _check_arrays(rows, w, group_sizes)
-    arrays = [rows, w, group_sizes] + ([] if bias is None else [_as_bias(bias, w)])
+    arrays = [*factors, group_sizes] + ([] if bias is None else [_as_bias(bias, w)])
     axes = shards.axes_to_split(axis_name, "rows", rows)
     shards.check_divides("the first dimension of rows", len(rows), axes)
     shards.check_divides("the first dimension of w", len(w), axes)
-    preferred = dtypes.as_preferred(preferred_element_type)
+    preferred = None
+    if preferred_element_type is not None:
+        preferred = dtypes.as_float("preferred_element_type", preferred_element_type)
     return _multiply(arrays, axes, preferred, as_flag("zero_tail", zero_tail))
 
 
@@ -88,23 +98,36 @@ def _check_arrays(rows: Array, w: Array, group_sizes: Array) -> None:
 
 @functools.partial(jax.jit, static_argnames=("axes", "preferred", "zero_tail"))
 def _multiply(
-    arrays: Sequence[Array], axes: Axes, preferred: np.dtype | None, zero_tail: bool
+    arrays: Sequence[Any], axes: Axes, preferred: np.dtype | None, zero_tail: bool
 ) -> Array:
     """Runs on each shard of `axes`, and of the Explicit axes that split the matrices."""
-    _, hidden, features = splits.typed_axes(arrays[1])
-    hidden = splits.without(hidden, axes) if hidden == splits.typed_axes(arrays[0])[1] else ()
-    features = splits.without(features, axes)
+    hidden, features = _choose_matrix_axes(arrays[0], arrays[1], axes)
 
-    def one_shard(rows: Array, w: Array, group_sizes: Array, *bias: Array) -> Array:
-        common, dtype = dtypes.choose(rows.dtype, w.dtype, preferred)
+    def one_shard(rows: Factor, w: Factor, group_sizes: Array, *bias: Array) -> Array:
+        common, dtype = dtypes.choose(values_of(rows).dtype, values_of(w).dtype, preferred)
         product = Product("outputs", dtype, zero_tail)
-        bounds = groups.find_bounds(group_sizes, len(rows))
-        operands = rows.astype(common), w.astype(common), bounds
+        bounds = groups.find_bounds(group_sizes, len(values_of(rows)))
+        if not isinstance(rows, Quantized) and not isinstance(w, Quantized):
+            rows, w = rows.astype(common), w.astype(common)
         if not hidden:
-            return primitives.multiply(*operands, *bias, product=product)
-        result = lax.psum(primitives.multiply(*operands, product=product), hidden)
+            return primitives.multiply(rows, w, bounds, *bias, product=product)
+        result = lax.psum(primitives.multiply(rows, w, bounds, product=product), hidden)
         return primitives.add_bias(result, bias[0], bounds) if bias else result
 
     specs = [splits.spec(axes, hidden), splits.spec(axes, hidden, features), splits.spec(axes)]
     out_spec = splits.spec(axes, features)  # Also that of a bias.
-    return shards.run_on_each(one_shard, arrays, [*specs, out_spec][: len(arrays)], out_spec)
+    in_specs = list(map(quantized.spec_for, arrays, [*specs, out_spec]))
+    return shards.run_on_each(one_shard, arrays, in_specs, out_spec)
+
+
+def _choose_matrix_axes(rows: Factor, w: Factor, axes: Axes) -> tuple[Axes, Axes]:
+    """The Explicit axes that go on splitting H and F. None may cut a block."""
+    _, hidden, features = splits.typed_axes(values_of(w))
+    hidden = hidden if hidden == splits.typed_axes(values_of(rows))[1] else ()
+    hidden, features = splits.without(hidden, axes), splits.without(features, axes)
+    _, depth, width = values_of(w).shape
+    if any(isinstance(x, Quantized) for x in (rows, w)) and quantized.cuts_blocks(depth, hidden):
+        hidden = ()
+    if isinstance(w, Quantized) and quantized.cuts_blocks(width, features):
+        features = ()
+    return hidden, features

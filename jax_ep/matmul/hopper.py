@@ -4,6 +4,7 @@ xla_ffi/handlers/matmul_handlers.cc receives the calls, and xla_ffi/matmul has t
 """
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,8 +14,9 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 from jax.core import ShapedArray
 
-from jax_ep.matmul import activations, dtypes
+from jax_ep.matmul import activations, dtypes, stacks
 from jax_ep.matmul.product import Product
+from jax_ep.matmul.stacks import Stacks
 from jax_ep.runtime import build, native
 
 SIDE_MULTIPLE = 8  # Tensor copies need rows that start 16 bytes apart.
@@ -27,6 +29,8 @@ def find_obstacle(product: Product, first: ShapedArray, second: ShapedArray) -> 
         return "this process has no GPU to fit them to"
     if gpu.compute_capability != "9.0":
         return f"they need a Hopper GPU, and this is an {gpu.device_kind}"
+    if any(product.scaled):
+        return "they do not take FP8 factors with block scales"
     if (wide := dtypes.of_sums(first.dtype, second.dtype, product.dtype)) != _FLOAT32:
         return f"they sum in float32, and this product needs {wide}"
     common = dtypes.holding(first.dtype, second.dtype)
@@ -82,28 +86,48 @@ def _multiply_in_parts(
     return (multiply(wide, *high, bias) + multiply(wide, *low)).astype(product.dtype)
 
 
+def project(
+    rows: Array, w: Stacks, biases: Sequence[Array], bounds: Array, *, dtype: np.dtype
+) -> Array:
+    return _project("outputs", rows, [w], biases, bounds, dtype, 1, zero_tail=False)[0]
+
+
 def project_up(
     rows: Array,
-    matrices: Sequence[Array],
+    matrices: Sequence[Stacks],
     biases: Sequence[Array],
     bounds: Array,
     *,
     activation: str,
     keep: bool,
+    dtype: np.dtype,
 ) -> tuple[Array, list[Array]]:
-    like = ShapeDtypeStruct((len(rows), matrices[0].shape[2]), rows.dtype)
-    activated, *preactivations = _call(
-        "activation",
-        [bounds, rows, *matrices, *(bias.astype(_FLOAT32) for bias in biases)],
-        [like] * (1 + keep * len(matrices)),
-        activation=_number(activation),
+    count, number = 1 + keep * len(matrices), _number(activation)
+    activated, *preactivations = _project(
+        "activation", rows, matrices, biases, bounds, dtype, count, activation=number
     )
     return activated, preactivations
 
 
+def _project(
+    name: str,
+    rows: Array,
+    matrices: Sequence[Stacks],
+    biases: Sequence[Array],
+    bounds: Array,
+    dtype: np.dtype,
+    num_results: int,
+    **attributes: Any,
+) -> list[Array]:
+    parts = list(stacks.split(matrices, [bias.astype(_FLOAT32) for bias in biases], bounds))
+    like = ShapeDtypeStruct((len(rows), parts[0].matrices[0].shape[2]), dtype)
+    calls = [[part.bounds, rows, *part.matrices, *part.biases] for part in parts]
+    return _call_in_turns(name, calls, [like] * num_results, **attributes)
+
+
 def differentiate_down(
     cotangent: Array,
-    down: Array,
+    down: Stacks,
     preactivations: Sequence[Array],
     row_weights: Array,
     bounds: Array,
@@ -113,20 +137,32 @@ def differentiate_down(
     num_rows, width = preactivations[0].shape
     like = ShapeDtypeStruct((num_rows, width), cotangent.dtype)
     per_tile = ShapeDtypeStruct((-(-width // TILE_WIDTH), num_rows), _FLOAT32)
-    weighted, dots, *gradients = _call(
-        "activation_grad",
-        [bounds, cotangent, down, row_weights, *preactivations],
-        [like, per_tile, *[like] * len(preactivations)],
-        aliases={4 + i: 2 + i for i in range(len(preactivations))},
-        activation=_number(activation),
-    )
+    types = [like, per_tile, *[like] * len(preactivations)]
+    # The gradients replace the preactivations row by row, so a later stack still finds its own.
+    gradients, others = list(preactivations), list[Array]()
+    for part in stacks.split([down], [], bounds):
+        places = [*range(2, len(types)), *range(len(others))]
+        weighted, dots, *gradients = _call(
+            "activation_grad",
+            [part.bounds, cotangent, *part.matrices, row_weights, *gradients, *others],
+            types,
+            aliases=dict(enumerate(places, 4)),
+            activation=_number(activation),
+        )
+        others = [weighted, dots]
     return gradients, weighted, dots.sum(0)
 
 
-def sum_inputs(cotangents: Sequence[Array], matrices: Sequence[Array], bounds: Array) -> Array:
-    like = ShapeDtypeStruct((len(cotangents[0]), matrices[0].shape[1]), cotangents[0].dtype)
-    factors = [x for pair in zip(cotangents, matrices, strict=True) for x in pair]
-    return _call("inputs", [bounds, *factors], [like], zero_tail=False)[0]
+def sum_inputs(
+    cotangents: Sequence[Array], matrices: Sequence[Stacks], bounds: Array, *, dtype: np.dtype
+) -> Array:
+    parts = list(stacks.split(matrices, [], bounds))
+    like = ShapeDtypeStruct((len(cotangents[0]), parts[0].matrices[0].shape[1]), dtype)
+    calls = [
+        [part.bounds, *itertools.chain(*zip(cotangents, part.matrices, strict=True))]
+        for part in parts
+    ]
+    return _call_in_turns("inputs", calls, [like], zero_tail=False)[0]
 
 
 def each_weights(
@@ -139,8 +175,22 @@ def each_weights(
 # fused.py says what they compute.
 FUSED: dict[str, Callable[..., Any]] = {
     function.__name__: function
-    for function in (project_up, differentiate_down, sum_inputs, each_weights)
+    for function in (project, project_up, differentiate_down, sum_inputs, each_weights)
 }
+
+
+def _call_in_turns(
+    name: str,
+    calls: Sequence[Sequence[Array]],
+    types: Sequence[ShapeDtypeStruct],
+    **attributes: Any,
+) -> list[Array]:
+    """A launch writes only its groups' rows, so each can write into the results of the last."""
+    results: list[Array] = []
+    for operands in calls:
+        aliases = {len(operands) + i: i for i in range(len(results))}
+        results = _call(name, [*operands, *results], types, aliases, **attributes)
+    return results
 
 
 def _call(

@@ -22,12 +22,21 @@ from jax.sharding import PartitionSpec
 from jax_ep import _compat
 from jax_ep.matmul import dtypes, groups, implementations
 from jax_ep.matmul.product import FACTORS, Product
+from jax_ep.matmul.quantized import Factor, Quantized, values_of
 from jax_ep.ops import axes, rules
 
 
-def multiply(*operands: Array, product: Product) -> Array:
-    """`Product` describes the operands."""
-    first, second, bounds, *bias = varying = axes.align(operands)
+def multiply(first: Factor, second: Factor, bounds: Array, *bias: Array, product: Product) -> Array:
+    """The factors decide `product.scaled`. Those that are `Quantized` must have no tangent."""
+    scaled = tuple(isinstance(x, Quantized) for x in (first, second))
+    scales = [x.scales for x in (first, second) if isinstance(x, Quantized)]
+    operands = values_of(first), values_of(second), bounds, *scales, *bias
+    return _bind_product(*operands, product=dataclasses.replace(product, scaled=scaled))
+
+
+def _bind_product(*operands: Array, product: Product) -> Array:
+    first, second, bounds, *_ = varying = axes.align(operands)
+    bias = product.unpack(varying)[3:]
     if first.size and second.size:
         return _product_p.bind(*varying, product=product)
     zeros = jnp.zeros_like(first, product.dtype, product.shape(first, second, bounds))
@@ -50,33 +59,33 @@ def _product_type(first: ShapedArray, *others: ShapedArray, product: Product) ->
 def _product_jvp(
     primals: Sequence[Array], tangents: Sequence[Any], *, product: Product
 ) -> tuple[Array, Array]:
-    result = multiply(*primals, product=product)
+    result, num_before_bias = _bind_product(*primals, product=product), 3 + sum(product.scaled)
 
     def term(position: int) -> Array:
-        if position == 3:
-            return _spread(tangents[3], primals[2], num_rows=len(result), dtype=product.dtype)
-        operands = rules.replace(primals[:3], [position], [tangents[position]])
-        return multiply(*operands, product=product)
+        tangent = tangents[position]
+        if position == num_before_bias:
+            return _spread(tangent, primals[2], num_rows=len(result), dtype=product.dtype)
+        operands = rules.replace(primals[:num_before_bias], [position], [tangent])
+        return _bind_product(*operands, product=product)
 
     return result, functools.reduce(operator.add, map(term, rules.find_moving(tangents)))
 
 
-def _product_transpose(
-    cotangent: Any, first: Any, second: Any, bounds: Array, *bias: Any, product: Product
-) -> list[Any]:
+def _product_transpose(cotangent: Any, *operands: Any, product: Product) -> list[Any]:
     """A bias is an operand here only under `jax.linear_transpose`, since tangents leave it out."""
-    results: list[Any] = [None] * (3 + len(bias))
+    results: list[Any] = [None] * len(operands)
     if isinstance(cotangent, ad.Zero):
         return results
+    first, second, bounds, *bias = product.unpack(operands)
     names = [name for name in FACTORS if name != product.name]
     factors = {product.name: cotangent, names[0]: first, names[1]: second}
     for position, wanted in enumerate(names):
         if ad.is_undefined_primal(factors[wanted]):
             other = dataclasses.replace(product, name=wanted, dtype=factors[wanted].aval.dtype)
-            known = [factors[name] for name in FACTORS if name != wanted]
-            results[position] = multiply(*known, bounds, product=other)
+            left, right = (factors[name] for name in FACTORS if name != wanted)
+            results[position] = multiply(left, right, bounds, product=other)
     if bias and ad.is_undefined_primal(bias[0]):
-        results[3] = _total(cotangent, bounds, dtype=bias[0].aval.dtype)
+        results[-1] = _total(cotangent, bounds, dtype=bias[0].aval.dtype)
     return results
 
 
@@ -137,7 +146,7 @@ def _declare_linear(
     return primitive
 
 
-_product_p = _declare("product", multiply, _product_type)
+_product_p = _declare("product", _bind_product, _product_type)
 ad.primitive_jvps[_product_p] = _product_jvp
 ad.primitive_transposes[_product_p] = _product_transpose
 implementations.register(_product_p, implementations.choose_product)

@@ -1,6 +1,7 @@
 """Global arrays whose shards each have their own groups and tail."""
 
 from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 import jax
 from jax import Array
@@ -37,17 +38,21 @@ def check_divides(what: str, length: int, axes: Axes) -> None:
 
 
 def run_on_each(
-    function: Callable[..., Array],
-    arrays: Sequence[Array],
-    in_specs: Sequence[PartitionSpec],
+    function: Callable[..., Any],
+    arrays: Sequence[Any],
+    in_specs: Sequence[Any],
     out_spec: PartitionSpec,
-) -> Array:
-    """Makes manual only the axes in the specs, so that the compiler may still use the others."""
-    names = {name for spec in in_specs for name in jax.tree.leaves(spec.partitions)}
+) -> Any:
+    """Makes manual only the axes in the specs, so that the compiler may still use the others.
+
+    `arrays` may hold pytrees, and `in_specs` then has a spec for each leaf.
+    """
+    specs = jax.tree.leaves(in_specs)
+    names = {name for spec in specs for name in jax.tree.leaves(spec.partitions)}
     if not names:
         return function(*arrays)
     # `vmap(spmd_axis_name=...)` adds its axes to the specs, where only manual ones may stand.
     names |= _compat.spmd_axes() & set(get_abstract_mesh().auto_axes)
     return splits.shard_map(
         function, wants_check=True, in_specs=tuple(in_specs), out_specs=out_spec, axis_names=names
-    )(*map(splits.reshard, arrays, in_specs))
+    )(*jax.tree.map(splits.reshard, list(arrays), list(in_specs)))

@@ -53,6 +53,16 @@ Array at(const ffi::RemainingRets& arrays, size_t index) {
   return **arrays.get<Array>(index);
 }
 
+// A call may write into an earlier call's results, whose other groups' rows it leaves as they are.
+// They are then its last operands, and have the addresses of its own results. Counts the others.
+size_t count_read(const ffi::RemainingArgs& arrays, const Array& first_result) {
+  size_t count = 0;
+  while (count < arrays.size() && at(arrays, count).untyped_data() != first_result.untyped_data()) {
+    ++count;
+  }
+  return count;
+}
+
 // What all targets have, and checked ways to add the rest.
 struct Call : Problem {
   ffi::DataType type;
@@ -105,7 +115,7 @@ Call outputs(Array bounds, Array rows, Array w, ffi::RemainingArgs rest, Result 
              Result result, bool zero_tail) {
   Call call(Product::kOutputs, bounds, rows, size_of(w, 2), scratch);
   call.right[0] = call.as_matrices(w);
-  if (!rest.empty()) call.biases[0] = call.as_bias(at(rest, 0));
+  if (count_read(rest, *result) > 0) call.biases[0] = call.as_bias(at(rest, 0));
   call.set_result(0, *result);
   call.zero_tail = zero_tail;
   return call;
@@ -116,7 +126,7 @@ Call inputs(Array bounds, Array rows, Array w, ffi::RemainingArgs rest, Result s
             Result result, bool zero_tail) {
   Call call(Product::kInputs, bounds, rows, size_of(w, 1), scratch);
   call.right[0] = call.as_matrices(w);
-  if (!rest.empty()) {
+  if (count_read(rest, *result) > 0) {
     call.left[1] = call.as_left(at(rest, 0));
     call.right[1] = call.as_matrices(at(rest, 1));
   }
@@ -141,15 +151,17 @@ Call activation(Array bounds, Array rows, ffi::RemainingArgs rest, Result scratc
                 ffi::RemainingRets preactivations, int64_t number) {
   Call call(Product::kOutputs, bounds, rows, size_of(at(rest, 0), 2), scratch);
   const size_t count = call.set_activation(number);
+  const bool has_biases = count_read(rest, *activated) > count;
   for (size_t i = 0; i < count; ++i) {
     call.right[i] = call.as_matrices(at(rest, i));
-    if (rest.size() > count) call.biases[i] = call.as_bias(at(rest, count + i));
+    if (has_biases) call.biases[i] = call.as_bias(at(rest, count + i));
     if (!preactivations.empty()) call.results[i] = call.as_rows(at(preactivations, i));
   }
   call.activated = call.as_rows(*activated);
   return call;
 }
 
+// Any operands after the preactivations are an earlier call's results.
 Call activation_grad(Array bounds, Array rows, Array w, Array row_weights,
                      ffi::RemainingArgs preactivations, Result scratch, Result weighted,
                      Result dots, ffi::RemainingRets gradients, int64_t number) {

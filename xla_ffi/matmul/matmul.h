@@ -29,7 +29,7 @@ struct Problem {
   bool is_float16;
   int num_rows, num_groups;
   int depth, width;       // Multiples of 8.
-  const int32_t* bounds;  // [G + 1], ascending from 0 to at most M: group g ends at bounds[g + 1].
+  const int32_t* bounds;  // [G + 1], ascending, from 0 to M at most. Group g starts at bounds[g].
   const void* left[2];
   const void* right[2];
   const float* biases[2];  // [G, width] or null, for kOutputs.
