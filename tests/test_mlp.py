@@ -167,22 +167,27 @@ def test_only_the_preactivations_are_kept_of_the_rows(names, count):
     ] * count
 
 
-@pytest.mark.parametrize(
-    ("activation", "kernels"),
-    [
-        ("swiglu", "activation activation_grad inputs outputs weights weights"),
-        (tanh_glu, "inputs inputs outputs outputs outputs weights weights"),
-    ],
-)
-def test_both_passes_lower_to_kernels(activation, kernels, monkeypatch):
+def lower_for_hopper(monkeypatch, function, arrays):
     gpu = types.SimpleNamespace(compute_capability="9.0")
     monkeypatch.setattr(hopper, "_local_gpu", lambda: gpu)
     monkeypatch.setattr(hopper, "_load_kernels", lambda gpu: None)
-    function = functools.partial(passes, functools.partial(layer, activation, backend="xla"))
     with ranks(1):
-        traced = jax.jit(function).trace(*draw(activation, jnp.bfloat16))
-        text = traced.lower(lowering_platforms=("cuda",)).as_text()
-    assert sorted(re.findall(r"custom_call @jax_ep_grouped_(\w+)", text)) == kernels.split()
+        traced = jax.jit(functools.partial(passes, function)).trace(*arrays)
+        return traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
+KERNELS = {
+    "swiglu": "activation activation_grad inputs outputs weights weights",
+    tanh_glu: "inputs inputs outputs outputs outputs weights weights",
+}
+
+
+@pytest.mark.parametrize("activation", KERNELS)
+def test_both_passes_lower_to_kernels(activation, monkeypatch):
+    function = functools.partial(layer, activation, backend="xla")
+    text = lower_for_hopper(monkeypatch, function, draw(activation, jnp.bfloat16))
+    kernels = re.findall(r"custom_call @jax_ep_grouped_(\w+)", text)
+    assert sorted(kernels) == KERNELS[activation].split()
 
 
 @on_hopper

@@ -99,7 +99,10 @@ def test_rows_get_the_bits_of_dispatch_fp8():
     ],
 )
 def test_sharded_arrays_stay_sharded_even_with_no_mesh_set(axis_type, width):
-    x, sharding = draw(2, 256, width, block=WEIGHTS), NamedSharding(cube(axis_type), P("ep", "data", "tp"))
+    x, sharding = (
+        draw(2, 256, width, block=WEIGHTS),
+        NamedSharding(cube(axis_type), P("ep", "data", "tp")),
+    )
 
     def both(x):
         q = quantize(x, WEIGHTS)
@@ -140,7 +143,9 @@ def check(actual, rows, w, bias, own, cotangent, dtype):
         einsum("mg,mh,mf->ghf", members, a, c),
         members.T @ c,
     ]
-    for ours, theirs, like in zip(actual, wanted, (np.zeros((), dtype), rows, w, bias), strict=True):
+    for ours, theirs, like in zip(
+        actual, wanted, (np.zeros((), dtype), rows, w, bias), strict=True
+    ):
         if isinstance(like, tuple):
             assert_same(ours, jax.tree.map(np.zeros_like, like))
         else:

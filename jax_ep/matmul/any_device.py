@@ -101,7 +101,9 @@ def _fold_windows(
 
 def _take(x: Factor, start: Array, length: int) -> Array:
     if isinstance(x, Quantized):
-        return fp8.scale(_take(x.values, start, length), _take(x.scales, start, length))
+        # Otherwise XLA's CPU backend would widen all the values, before the loop.
+        values, start = lax.optimization_barrier((x.values, start))
+        return fp8.scale(_take(values, start, length), _take(x.scales, start, length))
     return lax.dynamic_slice_in_dim(x, start, length)
 
 

@@ -134,3 +134,31 @@ def test_a_tokens_bits_do_not_depend_on_the_rounds_also_in_fp8_on_the_wire(backe
     for ours, theirs in zip(one, exact, strict=True):
         ours, theirs = (np.float32(array.addressable_data(0)) for array in (ours, theirs))
         assert 0 < np.abs(ours - theirs).max() < 0.25 * np.abs(theirs).max()
+
+
+@pytest.mark.parametrize("check_vma", [True, pytest.param(False, marks=pytest.mark.full)])
+def test_fp8_products_in_rounds_under_scan_give_the_bits_of_one_device(backend, check_vma):
+    mesh, random = make_mesh(("ep",), AxisType.Auto), np.random.default_rng(0)
+    case = Case(backend, mesh)
+    ids = case.ids[..., :1]  # With one expert for each token, no sum depends on the ranks.
+    x = random.standard_normal((*ids.shape[:2], 136)).astype(jnp.bfloat16)
+    up, down = random.standard_normal((2, 2 * mesh.size, 136, WIDTH), np.float32)
+    params = {"up": up, "down": (down.mT.astype(jnp.float8_e4m3fn), abs(down[:, :1, :2]))}
+
+    def passes(ids, x, params, **options):
+        def step(x, _):
+            return case.layer(
+                ids, x, None, params, compute_dtype=jnp.float8_e4m3fn, **options
+            ), None
+
+        y, undo = jax.vjp(lambda x: jax.lax.scan(step, x, length=1)[0], x)
+        return y, *undo(x * 2.0**-40)
+
+    mapped = jax.shard_map(passes, in_specs=P("ep"), out_specs=P("ep"), check_vma=check_vma)
+    with jax.set_mesh(mesh):
+        actual = jit(mapped)(*jax.tree.map(lambda a: place(a, mesh, P("ep")), (ids, x, params)))
+    with jax.set_mesh(jax.sharding.Mesh(jax.local_devices()[:1], ("ep",))):
+        case.where["backend"] = "xla"
+        wanted = jax.device_get(jit(functools.partial(passes, capacity_factor=1))(ids, x, params))
+    assert all(np.float32(array).any() for array in wanted)
+    assert_close(actual, wanted)

@@ -1,0 +1,96 @@
+"""`mlp.serve` with borrowed experts, and with rows that have been dispatched already."""
+
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import PartitionSpec as P
+
+import jax_ep
+from jax_ep.layers import mlp
+from tests import test_fp8_mlp
+from tests.test_grouped_matmul import assert_same, may_fall_back, on_hopper
+from tests.test_mlp import EXPERTS, KERNELS, check, draw, lower_for_hopper, ranks, run
+from tests.test_quantized import FP8
+
+NUM_OWN = 5
+
+
+def on_one_rank(function):
+    def with_plan(ids, *arrays):
+        plan = jax_ep.plan(ids, num_experts=EXPERTS, axis_name="ep", backend="xla")
+        return function(plan, *arrays)
+
+    return jax.shard_map(with_plan, in_specs=P("ep"), out_specs=P("ep"))
+
+
+def borrowing(activation, *arrays, num_own=NUM_OWN, **options):
+    @on_one_rank
+    def serve(plan, x, weights, params):
+        own = jax.tree.map(lambda array: array[:num_own], params)
+        borrowed = jax.tree.map(lambda array: array[num_own:], params)
+        return mlp.serve(activation, plan, x, weights, own, borrowed=borrowed, **options)
+
+    return serve(*arrays)
+
+
+@may_fall_back
+@pytest.mark.parametrize("num_own", [NUM_OWN, pytest.param(EXPERTS, marks=pytest.mark.full)])
+def test_borrowed_experts_serve_as_one_stack_would(num_own):
+    with ranks(1):
+        check("swiglu", draw("swiglu", jnp.bfloat16), borrowing, num_own=num_own)
+
+
+@may_fall_back
+@pytest.mark.parametrize("compute_dtype", [FP8, pytest.param(None, marks=pytest.mark.full)])
+def test_borrowed_experts_in_fp8(compute_dtype):
+    arrays = test_fp8_mlp.draw_layer(["gate"])
+    with ranks(1):
+        actual = run(functools.partial(borrowing, "swiglu", compute_dtype=compute_dtype), *arrays)
+    test_fp8_mlp.check(actual, arrays, is_fp8=compute_dtype is not None)
+
+
+@on_hopper
+@pytest.mark.parametrize("activation", [*KERNELS, "relu2"])
+@pytest.mark.parametrize("biases", [(), ("up_bias", "down_bias")])
+def test_borrowed_experts_on_many_tiles(activation, biases):
+    arrays = draw(activation, jnp.bfloat16, biases, tokens=3000, hidden=1096, width=872)
+    with ranks(1):
+        check(activation, arrays, borrowing)
+
+
+@pytest.mark.parametrize("activation", KERNELS)
+def test_each_kernel_runs_twice_and_writes_into_its_first_results(activation, monkeypatch):
+    function = functools.partial(borrowing, activation)
+    text = lower_for_hopper(monkeypatch, function, draw(activation, jnp.bfloat16))
+    calls = re.findall(r"(%\w+):(\d) = \S+ @jax_ep_grouped_(\w+)\((.*?)\)(.*)", text)
+    assert sorted(call[2] for call in calls) == sorted(KERNELS[activation].split() * 2)
+    calls = [call for call in calls if call[2] != "weights"]
+    for (first, count, *_), (*_, operands, rest) in zip(calls[::2], calls[1::2], strict=True):
+        aliases = re.findall(r"output_tuple_indices = \[(\d)\], operand_index = (\d+)", rest)
+        taken = {int(result): operands.split(", ")[int(operand)] for result, operand in aliases}
+        assert taken == {result: f"{first}#{result}" for result in range(1, int(count))}
+    assert not re.search(r"stablehlo.concatenate .*x(40x24|24x40)x", text)
+
+
+@may_fall_back
+@pytest.mark.parametrize("compute_dtype", [None, pytest.param(FP8, marks=pytest.mark.full)])
+def test_given_rows_take_the_place_of_the_forward_dispatch(compute_dtype):
+    ids, x, weights, params, _ = draw("relu2", jnp.bfloat16, biases=())
+
+    @on_one_rank
+    def both(plan, x, weights, params):
+        serve = functools.partial(mlp.serve, "relu2", plan, compute_dtype=compute_dtype)
+        rows = (jax_ep.dispatch_fp8 if compute_dtype else jax_ep.dispatch)(x, plan)
+        # Only the rows can give this result, and only `x` this gradient.
+        given, pull = jax.vjp(lambda x: serve(x, weights, params, rows=rows), 0 * x)
+        usual, pull_usual = jax.vjp(lambda x: serve(x, weights, params), x)
+        return (given, pull(x)), (usual, pull_usual(x))
+
+    with ranks(1):
+        actual, wanted = jax.jit(both)(ids, x, weights, params)
+    assert all(np.float32(array).any() for array in jax.tree.leaves(wanted))
+    assert_same(actual, wanted)
