@@ -10,8 +10,9 @@ from collections.abc import Callable, Sequence
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.sharding import PartitionSpec, get_abstract_mesh
 
-from jax_ep.backends import fp8
+from jax_ep.backends.interface import FP8_GROUP
 from jax_ep.matmul import dtypes
 from jax_ep.matmul.product import Product
 from jax_ep.matmul.quantized import Factor, Quantized, values_of
@@ -103,8 +104,23 @@ def _take(x: Factor, start: Array, length: int) -> Array:
     if isinstance(x, Quantized):
         # Otherwise XLA's CPU backend would widen all the values, before the loop.
         values, start = lax.optimization_barrier((x.values, start))
-        return fp8.scale(_take(values, start, length), _take(x.scales, start, length))
+        return _dequantize(_take(values, start, length), _take(x.scales, start, length))
     return lax.dynamic_slice_in_dim(x, start, length)
+
+
+def _dequantize(values: Array, scales: Array) -> Array:
+    """Looks the scales up. `fp8.scale` reshapes and slices them, which could deadlock in a loop.
+
+    Where an Auto axis cuts blocks, XLA does that with permutations. Those wait for every device,
+    and each rank takes its own number of turns.
+    """
+    if get_abstract_mesh().auto_axes:  # XLA's partitioner can abort on a look-up in split scales.
+        scales = lax.with_sharding_constraint(scales, PartitionSpec())
+    for axis in -1, -2:
+        if scales.shape[axis] != values.shape[axis]:
+            blocks = lax.iota(jnp.int32, values.shape[axis]) // FP8_GROUP
+            scales = jnp.take(scales, blocks, axis, mode="clip")
+    return values.astype(jnp.float32) * scales
 
 
 def _dot(product: Product, a: Array, b: Array, a_dim: int, b_dim: int) -> Array:
