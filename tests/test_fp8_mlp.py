@@ -84,10 +84,11 @@ def program(**options):
 
 
 def in_fp8(*arrays):
-    with ranks(1):
-        return jax.tree.map(np.asarray, program(compute_dtype=FP8)(*arrays))
+    with ranks(2):
+        return jax.device_get(program(compute_dtype=FP8, backend="xla", capacity_factor=2)(*arrays))
 
 
+@on_8_cpus
 @pytest.mark.parametrize("scale", [1, 1e-12])
 def test_both_passes_multiply_in_fp8_however_small_the_cotangent(scale):
     *arrays, cotangent = draw_layer()
@@ -95,6 +96,7 @@ def test_both_passes_multiply_in_fp8_however_small_the_cotangent(scale):
     check(in_fp8(*arrays), arrays, is_fp8=True)
 
 
+@on_8_cpus
 def test_an_inf_harms_only_its_token_and_its_experts():
     ids, x, weights, params, cotangent = draw_layer()
     ids[5], spoilt = [2, -1], x.copy()

@@ -219,6 +219,19 @@ def test_explicit_axes_split_the_product_unless_they_cut_blocks(hidden, features
     assert actual[0].sharding.spec == P("ep", "data" if features == 256 else None)
 
 
+@on_8_cpus
+def test_an_auto_axis_that_cuts_blocks_puts_no_permutation_in_the_loops():
+    """It would wait for all devices, whose loops take different numbers of turns."""
+    arrays = draw(24, 200, block=ROWS), draw_quantized(4, 200, 130), np.array([3, 5, 0, 7])
+    specs = P("ep", "tp"), Quantized(P("ep", "tp", "data"), P("ep", "tp")), P("ep")
+    with jax.set_mesh(cube(AxisType.Auto)):
+        run = jax.jit(functools.partial(grouped_matmul, axis_name="ep"))
+        assert (
+            "collective-permute"
+            not in run.lower(*jax.device_put(arrays, specs)).compile().as_text()
+        )
+
+
 def test_hopper_takes_the_loops_and_says_why(lower_for):  # noqa: F811
     def run(rows, w, cotangent, sizes):
         return grouped_matmul(rows, quantize(w, WEIGHTS), sizes)

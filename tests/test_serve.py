@@ -45,7 +45,8 @@ def test_borrowed_experts_serve_as_one_stack_would(num_own):
 
 
 @may_fall_back
-@pytest.mark.parametrize("compute_dtype", [FP8, pytest.param(None, marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("compute_dtype", [FP8, None])
 def test_borrowed_experts_in_fp8(compute_dtype):
     arrays = test_fp8_mlp.draw_layer(["gate"])
     with ranks(1):

@@ -136,7 +136,8 @@ def test_a_tokens_bits_do_not_depend_on_the_rounds_also_in_fp8_on_the_wire(backe
         assert 0 < np.abs(ours - theirs).max() < 0.25 * np.abs(theirs).max()
 
 
-@pytest.mark.parametrize("check_vma", [True, pytest.param(False, marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("check_vma", [True, False])
 def test_fp8_products_in_rounds_under_scan_give_the_bits_of_one_device(backend, check_vma):
     mesh, random = make_mesh(("ep",), AxisType.Auto), np.random.default_rng(0)
     case = Case(backend, mesh)
