@@ -10,10 +10,11 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.sharding import AxisType
+from jax.sharding import PartitionSpec as P
 
 import jax_ep
 from jax_ep.matmul import activations, fused, hopper
-from tests.test_grouped_matmul import CPUS, assert_same, may_fall_back, on_8_cpus, on_hopper
+from tests.test_grouped_matmul import CPUS, assert_same, cube, may_fall_back, on_8_cpus, on_hopper
 
 EXPERTS, TOP_K = 8, 3
 BIASES = ("gate_bias", "up_bias", "down_bias")
@@ -123,6 +124,17 @@ def test_master_weights_and_no_routing_weights(biases):
 def test_several_ranks(shape, alignment):
     with ranks(*shape):
         check("swiglu", draw("swiglu", jnp.float32), alignment=alignment, backend="xla")
+
+
+@on_8_cpus
+def test_the_gradient_of_x_is_split_over_explicit_hidden_axes():
+    tokens, columns = P(("data", "ep")), P(("data", "ep"), "tp")
+    function = functools.partial(layer, "swiglu", hidden_axes="tp", capacity_factor=2)
+    with jax.set_mesh(cube(AxisType.Explicit)):
+        specs = tokens, columns, tokens, P("ep"), columns
+        placed = jax.device_put(draw("swiglu", jnp.float32), specs)
+        d_x = jax.eval_shape(functools.partial(passes, function), *placed)[1]
+    assert d_x.sharding.spec == columns
 
 
 @may_fall_back

@@ -147,7 +147,10 @@ def _backward(options: _Options, kept: Any, cotangent: Array) -> tuple[Any, ...]
     factors = list(map(as_factor, d_preactivations))
     d_rows = fused.sum_inputs(factors, [cast[name] for name in names], bounds, dtype=x.dtype)
     d_x = combine(d_rows, plan)
-    return None, d_x, None if weights is None else _return_to_entries(dots, plan), gradients, None
+    d_weights = None if weights is None else _return_to_entries(dots, plan)
+    # The arguments were gathered, while the exchanges leave columns split along Explicit axes.
+    leaves, structure = jax.tree.flatten((None, d_x, d_weights, gradients, None))
+    return jax.tree.unflatten(structure, axes.gather(leaves))
 
 
 _serve.defvjp(_forward, _backward)
