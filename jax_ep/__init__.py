@@ -7,6 +7,7 @@ from jax_ep.layers.moe_mlp import moe_mlp
 from jax_ep.layers.move_experts import move_experts
 from jax_ep.layers.placement import place_experts
 from jax_ep.matmul.grouped_matmul import grouped_matmul
+from jax_ep.matmul.quantized import Quantized, dequantize, quantize
 from jax_ep.matmul.row_groups import row_groups
 from jax_ep.ops.combine import combine
 from jax_ep.ops.dispatch import dispatch, dispatch_fp8
@@ -24,11 +25,13 @@ __all__ = [
     "FallbackWarning",
     "Load",
     "Plan",
+    "Quantized",
     "SetupWarning",
     "Stats",
     "__version__",
     "check",
     "combine",
+    "dequantize",
     "dispatch",
     "dispatch_fp8",
     "get_rdma_gbs",
@@ -42,6 +45,7 @@ __all__ = [
     "nvlink_domains",
     "place_experts",
     "plan",
+    "quantize",
     "rdma_status",
     "row_groups",
     "shutdown",

@@ -10,10 +10,11 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.sharding import AxisType
+from jax.sharding import PartitionSpec as P
 
 import jax_ep
 from jax_ep.matmul import activations, fused, hopper
-from tests.test_grouped_matmul import CPUS, assert_same, may_fall_back, on_8_cpus, on_hopper
+from tests.test_grouped_matmul import CPUS, assert_same, cube, may_fall_back, on_8_cpus, on_hopper
 
 EXPERTS, TOP_K = 8, 3
 BIASES = ("gate_bias", "up_bias", "down_bias")
@@ -125,6 +126,17 @@ def test_several_ranks(shape, alignment):
         check("swiglu", draw("swiglu", jnp.float32), alignment=alignment, backend="xla")
 
 
+@on_8_cpus
+def test_the_gradient_of_x_is_split_over_explicit_hidden_axes():
+    tokens, columns = P(("data", "ep")), P(("data", "ep"), "tp")
+    function = functools.partial(layer, "swiglu", hidden_axes="tp", capacity_factor=2)
+    with jax.set_mesh(cube(AxisType.Explicit)):
+        specs = tokens, columns, tokens, P("ep"), columns
+        placed = jax.device_put(draw("swiglu", jnp.float32), specs)
+        d_x = jax.eval_shape(functools.partial(passes, function), *placed)[1]
+    assert d_x.sharding.spec == columns
+
+
 @may_fall_back
 def test_under_vmap_and_checkpoint():
     def twice(activation, ids, x, weights, params):
@@ -167,22 +179,27 @@ def test_only_the_preactivations_are_kept_of_the_rows(names, count):
     ] * count
 
 
-@pytest.mark.parametrize(
-    ("activation", "kernels"),
-    [
-        ("swiglu", "activation activation_grad inputs outputs weights weights"),
-        (tanh_glu, "inputs inputs outputs outputs outputs weights weights"),
-    ],
-)
-def test_both_passes_lower_to_kernels(activation, kernels, monkeypatch):
+def lower_for_hopper(monkeypatch, function, arrays):
     gpu = types.SimpleNamespace(compute_capability="9.0")
     monkeypatch.setattr(hopper, "_local_gpu", lambda: gpu)
     monkeypatch.setattr(hopper, "_load_kernels", lambda gpu: None)
-    function = functools.partial(passes, functools.partial(layer, activation, backend="xla"))
     with ranks(1):
-        traced = jax.jit(function).trace(*draw(activation, jnp.bfloat16))
-        text = traced.lower(lowering_platforms=("cuda",)).as_text()
-    assert sorted(re.findall(r"custom_call @jax_ep_grouped_(\w+)", text)) == kernels.split()
+        traced = jax.jit(functools.partial(passes, function)).trace(*arrays)
+        return traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
+KERNELS = {
+    "swiglu": "activation activation_grad inputs outputs weights weights",
+    tanh_glu: "inputs inputs outputs outputs outputs weights weights",
+}
+
+
+@pytest.mark.parametrize("activation", KERNELS)
+def test_both_passes_lower_to_kernels(activation, monkeypatch):
+    function = functools.partial(layer, activation, backend="xla")
+    text = lower_for_hopper(monkeypatch, function, draw(activation, jnp.bfloat16))
+    kernels = re.findall(r"custom_call @jax_ep_grouped_(\w+)", text)
+    assert sorted(kernels) == KERNELS[activation].split()
 
 
 @on_hopper
@@ -202,7 +219,7 @@ def test_each_value_of_the_fused_gradient_is_that_of_plain_jax(activation):
     shapes = (700, 72), (3, 392, 72)
     cotangent, down = (rng.integers(-2, 3, shape).astype(jnp.float16) for shape in shapes)
     saved = list((rng.integers(-48, 49, (count, 700, 392)) / 4).astype(jnp.float16))
-    arrays = cotangent, down, saved, rng.random(700, np.float32), np.int32([0, 3, 3, 700])
+    arrays = cotangent, [down], saved, rng.random(700, np.float32), np.int32([0, 3, 3, 700])
     actual, wanted = (
         jax.jit(functools.partial(fused.differentiate_down, activation=choice))(*arrays)
         for choice in (activation, activations.NAMED[activation])
@@ -221,7 +238,7 @@ def test_an_epilogue_that_outlasts_its_product_gives_the_same_bits_every_time(hi
     cotangent, down, *saved = (
         jax.random.normal(key, shape, jnp.bfloat16) for key, shape in zip(keys, shapes, strict=True)
     )
-    arrays = cotangent, down, saved, jnp.ones(40_000), np.int32([0, 70, 9000, 40_000])
+    arrays = cotangent, [down], saved, jnp.ones(40_000), np.int32([0, 70, 9000, 40_000])
     step = jax.jit(functools.partial(fused.differentiate_down, activation="swiglu"))
     wanted = step(*arrays)
     for _ in range(200):

@@ -79,7 +79,7 @@ def register(primitive: Primitive, choose: Callable[..., Callable[..., Any]]) ->
 def choose_product(
     platform: str | None, types: Sequence[Any], *, product: Product
 ) -> Callable[..., Array]:
-    entry = _choose(platform, product, types[:2], has_bias=len(types) > 3)
+    entry = _choose(platform, product, types[:2], has_bias=len(product.unpack(types)) > 3)
     run = functools.partial(entry.multiply, product)
     return on_one_device(run) if entry.is_kernel else run
 
