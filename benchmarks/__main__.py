@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 import jax
 
 import jax_ep
-from benchmarks import domains, fit, layer, matmul, mlp, overlap, training
+from benchmarks import balance, domains, fit, layer, matmul, mlp, overlap, training
 from benchmarks.models import MODELS, Model
 from benchmarks.workload import Workload
 from jax_ep import launch
@@ -86,6 +86,10 @@ def mlp_part(shapes: Sequence[mlp.Shape]) -> Run:
     return run_part
 
 
+def time_balance(arguments: argparse.Namespace) -> bool:
+    return attempt(balance.run, balance.shape_for(jax.device_count()).estimate_bytes())
+
+
 def time_one_rank(arguments: argparse.Namespace) -> bool:
     return with_workload(lambda work: training.time_one_rank(work, arguments.ranks))(arguments)
 
@@ -98,6 +102,7 @@ PARTS = {
         for_each_model(layer.compare_with_the_three_calls), layer.MAX_RANKS, needs_peers=True
     ),
     "mlp-ranks": Part(mlp_part(mlp.ON_SEVERAL_RANKS), most_ranks=8, needs_peers=True),
+    "balance": Part(time_balance, most_ranks=8, needs_peers=True),
     "one-rank": Part(time_one_rank, most_ranks=1),
     "matmul": Part(lambda arguments: attempt(matmul.run), most_ranks=1),
     "mlp": Part(mlp_part(mlp.SHAPES), most_ranks=1),

@@ -14,8 +14,8 @@ import numpy as np
 from benchmarks import mlp
 from benchmarks.timing import in_turns
 from benchmarks.workload import over_ranks, report, sharded
-from jax_ep.layers.balance import DEFAULT_MAX_IMBALANCE
-from jax_ep.layers.lending import Lending
+from jax_ep.layers.balance.groups import DEFAULT_MAX_IMBALANCE
+from jax_ep.layers.balance.lending import Lending
 
 NVLINK_BYTES_PER_US = 370e3
 GRANITE_EXPERTS, TOKENS, TOP_K = 32, 4096, 8

@@ -55,8 +55,8 @@ SHAPES = [
 ON_SEVERAL_RANKS = SHAPES[1:2]  # The others would not fit 8 times on one GPU.
 
 
-def fused(ids: Array, x: Array, weights: Array, params: dict[str, Array]) -> Array:
-    return jax_ep.moe_mlp(x, ids, weights, params, **_where(params))
+def fused(ids: Array, x: Array, weights: Array, params: dict[str, Array], **options: Any) -> Array:
+    return jax_ep.moe_mlp(x, ids, weights, params, **_where(params), **options)
 
 
 def unfused(ids: Array, x: Array, weights: Array, params: dict[str, Array]) -> Array:
@@ -73,7 +73,7 @@ def _where(params: dict[str, Array]) -> dict[str, Any]:
     return {"num_experts": num_experts, "axis_name": "ep", "backend": "cuda"}
 
 
-def _both_passes(layer: Callable[..., Array], ids: Array, x: Array, *others: Any) -> Any:
+def both_passes(layer: Callable[..., Array], ids: Array, x: Array, *others: Any) -> Any:
     y, undo = jax.vjp(functools.partial(layer, ids), x, *others)
     return y, undo(x)
 
@@ -112,7 +112,7 @@ def _report_times(label: str, forward: Work, both: Work) -> None:
 
 def _time_layer(label: str, layer: Callable[..., Array], arguments: tuple[Any, ...]) -> Any:
     """Returns the results of the forward pass, and of both."""
-    both = sharded(functools.partial(_both_passes, layer)).lower(*arguments).compile()
+    both = sharded(functools.partial(both_passes, layer)).lower(*arguments).compile()
     calls = [functools.partial(program, *arguments) for program in (sharded(layer), both)]
     results = jax.block_until_ready([call() for call in calls])
     _report_times(label, *(Work(call, jax.block_until_ready) for call in calls))

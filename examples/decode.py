@@ -27,12 +27,10 @@ Experts = Callable[[Array, Array, Array, Array], Array]
 
 
 def sharded_experts(x: Array, ids: Array, weights: Array, local_matrices: Array) -> Array:
-    (values, scales), plan = jax_ep.low_latency_dispatch(
+    in_fp8, plan = jax_ep.low_latency_dispatch(
         x, ids, num_experts=LOCAL_EXPERTS * lax.axis_size("ep"), axis_name="ep", fp8=True
     )
-    # A real server hands the values and scales to an FP8 matmul.
-    rows = values.astype(jnp.float32) * jnp.repeat(scales, 128, axis=1)
-    rows = jnp.tanh(lax.ragged_dot(rows, local_matrices, plan.group_sizes))
+    rows = jnp.tanh(jax_ep.grouped_matmul(in_fp8, local_matrices, plan.group_sizes))
     return jax_ep.low_latency_combine(rows, plan, weights)
 
 

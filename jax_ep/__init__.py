@@ -1,11 +1,11 @@
 """Expert parallelism for JAX."""
 
 from jax_ep._version import __version__
+from jax_ep.layers.balance.move_experts import move_experts
+from jax_ep.layers.balance.placement import place_experts
 from jax_ep.layers.layer import Load
 from jax_ep.layers.moe import moe
 from jax_ep.layers.moe_mlp import moe_mlp
-from jax_ep.layers.move_experts import move_experts
-from jax_ep.layers.placement import place_experts
 from jax_ep.matmul.grouped_matmul import grouped_matmul
 from jax_ep.matmul.quantized import Quantized, dequantize, quantize
 from jax_ep.matmul.row_groups import row_groups

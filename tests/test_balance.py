@@ -9,7 +9,7 @@ import pytest
 
 import jax_ep
 from benchmarks import balance
-from jax_ep.layers.lending import Lending
+from jax_ep.layers.balance.lending import Lending
 from tests.test_arguments import X, moe, trace
 from tests.test_layer_lowering import lower, make_mesh, meshes_seen  # noqa: F401
 from tests.test_lowering import calls, two_processes  # noqa: F401

@@ -197,6 +197,16 @@ def test_the_decode_example(arguments):
     assert all(0 < float(error) < 0.2 for error in errors)
 
 
+@also_in_processes(2)
+def test_the_rebalancing_example(arguments):
+    command = [sys.executable, "-m", "examples.rebalance", *arguments]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    found = re.findall(r"busiest rank (\S+) x the mean, and (\S+) after", result.stdout)
+    assert len(found) == 3 and all(float(after) <= 1.06 for _, after in found)
+    assert any(float(before) > 1.1 for before, _ in found) or jax.device_count() == 1
+
+
 def test_the_readmes_example():
     readme = pathlib.Path(__file__).parents[1] / "README.md"
     (example,) = re.findall(r"```python\n(.*?)```", readme.read_text(), re.DOTALL)

@@ -96,6 +96,27 @@ def test_groups_agree_on_rounds_only_along_axes_that_the_experts_use(meshes_seen
     assert count_agreements(exchange_along_data) == 1
 
 
+@pytest.mark.filterwarnings("ignore:jax_ep.grouped_matmul")
+@pytest.mark.parametrize(
+    ("num_tokens", "options", "first_calls"),
+    [
+        (256, {}, ["low_latency_dispatch", "combine"]),
+        (256, {"compute_dtype": jnp.float8_e4m3fn}, ["low_latency_dispatch", "combine"]),
+        (256, {"capacity_factor": 1}, ["plan", "dispatch", "dispatch"]),
+        (257, {}, ["plan", "dispatch", "dispatch"]),
+    ],
+)
+def test_with_few_tokens_moe_mlp_makes_two_exchanges(meshes_seen, num_tokens, options, first_calls):
+    def decode(x):
+        params = {"up": jnp.ones((8, 16, 8)), "down": jnp.ones((8, 8, 16))}
+        where = {"num_experts": 8, "axis_name": "ep", "backend": "cuda", "activation": "gelu"}
+        return jax_ep.moe_mlp(x, x[:, :2].astype(int), None, params, **where, **options)
+
+    with jax.set_mesh(make_mesh((1, 2, 1), AxisType.Auto)):
+        traced = jax.jit(decode).trace(jnp.ones((2 * num_tokens, 16)))
+        assert calls(traced.lower(lowering_platforms=("cuda",)))[:3] == first_calls
+
+
 def test_on_a_tpu_all_groups_run_the_same_rounds():
     def portable(ids, x, weights):
         return jax_ep.moe(x, ids, weights, lambda _, r, __: r, (), num_experts=8, axis_name="ep")

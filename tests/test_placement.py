@@ -11,7 +11,7 @@ from jax import lax
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
-from jax_ep.layers.placement import place_experts
+from jax_ep import place_experts
 
 with np.load(pathlib.Path(__file__).parent / "data/granite_routing.npz") as file:
     GRANITE = [np.bincount(layer.ravel(), minlength=32) for layer in file["expert_ids"]]

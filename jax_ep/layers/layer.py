@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec, get_abstract_mesh
 from jax_ep import _compat
 from jax_ep.backends.interface import UNROUTED, Layout
 from jax_ep.layers import closures, cuts, eager
-from jax_ep.layers.balance import Balance
+from jax_ep.layers.balance.groups import Balance
 from jax_ep.layers.loop import Loop
 from jax_ep.layers.rounds import add_rounds
 from jax_ep.layers.tokens import Tokens
@@ -25,6 +25,8 @@ from jax_ep.ops.plan import Plan, choose_capacity, lay_out, plan_one_rank
 from jax_ep.ops.splits import Columns, Split
 
 DEFAULT_CAPACITY_FACTOR = 1.25
+# Up to here, `low_latency_dispatch` beats the separate calls, and its worst case is small.
+_FEW_TOKENS_PER_RANK, _FEW_TOKENS_PER_GROUP = 256, 4096
 
 
 class Load(NamedTuple):
@@ -47,12 +49,14 @@ class Layer:
     """The static arguments.
 
     Attributes:
-        serve: `(function, plan, x, weights, params, borrowed) -> y`: one round on one rank.
+        serve: `(function, plan, x, weights, params, *, borrowed) -> y`: one round on one rank.
             `borrowed` is None, or has the parameters of the groups after those of `params`.
         function: The caller's part of that, which may close over arrays.
         tokens: None if the arrays are one rank's.
         whole: The layout with room for the worst case. Its experts are those of `balance`.
         capacity: A round's.
+        plan_and_dispatch: None, or `(x, ids, layout) -> (rows, plan)`, if there is one round of few
+            tokens. `serve` then gets the `rows` too.
     """
 
     serve: Callable[..., Array]
@@ -63,6 +67,7 @@ class Layer:
     capacity: int
     precise_gradients: bool
     return_load: bool
+    plan_and_dispatch: Callable[..., tuple[Any, Plan]] | None
 
     @classmethod
     def make(
@@ -80,26 +85,31 @@ class Layer:
         backend: Any,
         precise_gradients: Any,
         return_load: Any,
+        plan_and_dispatch: Callable[..., tuple[Any, Plan]] | None = None,
     ) -> "Layer":
         """Checks the keywords."""
+        top_k, split = ids.shape[-1], tokens.split if tokens else None
+        num_tokens = tokens.num_per_rank if tokens else ids.size // top_k
+        are_few = plan_and_dispatch is not None and num_tokens <= _FEW_TOKENS_PER_RANK
         if capacity is not None:
             capacity = as_integer("capacity", capacity, least=1)
         elif capacity_factor is None:
-            capacity_factor = DEFAULT_CAPACITY_FACTOR
-        top_k, split = ids.shape[-1], tokens.split if tokens else None
-        entries = tokens.num_per_rank * top_k if tokens else ids.size
-        num_groups = balance.num_groups
+            takes_all = are_few and num_tokens * balance.num_ranks <= _FEW_TOKENS_PER_GROUP
+            capacity_factor = None if takes_all else DEFAULT_CAPACITY_FACTOR
+        entries, num_groups = num_tokens * top_k, balance.num_groups
         whole = lay_out(ids, experts, split, num_groups, alignment, backend, num_entries=entries)
         capacity = choose_capacity(whole, entries, capacity, capacity_factor)
+        capacity = min(max(capacity, cuts.least_capacity(whole, top_k)), whole.capacity)
         return cls(
             serve,
             function,
             tokens,
             balance,
             whole,
-            min(max(capacity, cuts.least_capacity(whole, top_k)), whole.capacity),
+            capacity,
             as_flag("precise_gradients", precise_gradients),
             as_flag("return_load", return_load),
+            plan_and_dispatch if are_few and capacity == whole.capacity else None,
         )
 
     @property
@@ -180,9 +190,14 @@ class Layer:
         leading = ids.shape[:-1]
         x, ids, weights = jax.tree.map(functools.partial(_flatten, len(leading)), (x, ids, weights))
         groups, params, borrowed = self.balance.apply(ids, params, self.whole)
-        inputs, whole = (x, weights, params, borrowed), plan_one_rank(groups, self.whole, columns)
+        inputs, serve = (x, weights, params, borrowed), self._serve
+        if self.plan_and_dispatch and columns is None:
+            rows, whole = self.plan_and_dispatch(x, groups, self.whole)
+            serve = functools.partial(serve, rows=rows)
+        else:
+            whole = plan_one_rank(groups, self.whole, columns)
         if self.capacity == self.whole.capacity:
-            y, count = self._serve(whole, *inputs), jnp.int32(1)
+            y, count = serve(whole, inputs), jnp.int32(1)
             counts = all_gather(whole.expert_counts, self.whole) if self.return_load else None
         else:
             rounds = cuts.cut(whole, self.capacity)
@@ -191,15 +206,9 @@ class Layer:
         load = None if counts is None else self._describe_load(ids, counts, count)
         return y.reshape(*leading, *y.shape[1:]), load
 
-    def _serve(self, plan: Plan, x: Any, weights: Any, params: Any, borrowed: Any) -> Array:
-        return self.serve(
-            self.function,
-            plan,
-            x,
-            weights,
-            params,
-            **({} if borrowed is None else {"borrowed": borrowed}),
-        )
+    def _serve(self, plan: Plan, inputs: Any, **rows: Any) -> Array:
+        *arrays, borrowed = inputs
+        return self.serve(self.function, plan, *arrays, borrowed=borrowed, **rows)
 
     def _serve_all(self, rounds: cuts.Cuts, inputs: Any) -> Array:
         # So that gradients are summed over data-parallel groups once, and not in every round.
@@ -207,7 +216,7 @@ class Layer:
         inputs = jax.tree.map(functools.partial(axes.vary, varying), inputs)
 
         def serve(plan: Plan) -> list[Array]:
-            return [self._serve(plan, *inputs)]
+            return [self._serve(plan, inputs)]
 
         loop = Loop(rounds.most_rounds, self.experts, self.precise_gradients)
         return add_rounds(serve, rounds.first, rounds.plan, rounds.count, loop)[0]

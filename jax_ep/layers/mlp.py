@@ -21,10 +21,12 @@ from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 
+from jax_ep.backends.interface import Encoding, Layout
 from jax_ep.matmul import fused, groups, quantized, stacks
 from jax_ep.matmul.activations import Activation
 from jax_ep.matmul.quantized import Factor, Quantized
-from jax_ep.ops import axes
+from jax_ep.ops import axes, low_latency
+from jax_ep.ops.cargo import choose_encoding
 from jax_ep.ops.combine import combine
 from jax_ep.ops.dispatch import dispatch, dispatch_fp8
 from jax_ep.ops.plan import Plan, unpack
@@ -70,13 +72,33 @@ def serve(
         wire_dtype: As in `dispatch`.
         compute_dtype: float8_e4m3fn to multiply in FP8. Anything else means the dtype of `x`.
     """
-    is_fp8 = compute_dtype is not None and np.dtype(compute_dtype) == jnp.float8_e4m3fn
+    is_fp8 = _is_fp8(compute_dtype)
     options = _Options(activation, jnp.float8_e4m3fn if is_fp8 else wire_dtype, is_fp8)
     sources = [params, borrowed] if borrowed and len(jax.tree.leaves(borrowed)[0]) else [params]
     stacked = {name: [source[name] for source in sources] for name in params}
     # A custom rule must give each gradient its argument's type, so sums over axes stay outside it.
     leaves, structure = jax.tree.flatten((plan, x, weights, stacked, lax.stop_gradient(rows)))
     return _serve(options, *jax.tree.unflatten(structure, axes.align(leaves)))
+
+
+def plan_and_dispatch(
+    x: Array,
+    ids: Array,
+    layout: Layout,
+    *,
+    wire_dtype: DTypeLike | None,
+    compute_dtype: DTypeLike | None,
+) -> tuple[Any, Plan]:
+    """The `rows` and the `plan` for `serve`, from one exchange."""
+    encoding = Encoding.FP8 if _is_fp8(compute_dtype) else choose_encoding(wire_dtype)
+    (rows,), plan = low_latency.on_one_rank(
+        ids, [lax.stop_gradient(x)], layout=layout, encoding=encoding, zero_tail=False
+    )
+    return rows, plan
+
+
+def _is_fp8(compute_dtype: DTypeLike | None) -> bool:
+    return compute_dtype is not None and np.dtype(compute_dtype) == jnp.float8_e4m3fn
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

@@ -10,7 +10,7 @@ from jax import Array, lax
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_ep.layers.balance import DEFAULT_MAX_IMBALANCE, Balance
+from jax_ep.layers.balance.groups import DEFAULT_MAX_IMBALANCE, Balance
 from jax_ep.layers.layer import Layer
 from jax_ep.layers.tokens import deal
 from jax_ep.ops import axes, cargo
@@ -129,7 +129,7 @@ def _serve(
     weights: Array | None,
     params: Any,
     *,
-    borrowed: Any = None,
+    borrowed: Any,
     num_spare: int,
     wire_dtype: DTypeLike | None,
     zero_tail: bool,

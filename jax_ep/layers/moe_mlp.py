@@ -13,6 +13,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_ep import _compat
 from jax_ep.backends.interface import FP8_GROUP
 from jax_ep.layers import mlp
+from jax_ep.layers.balance.groups import DEFAULT_MAX_IMBALANCE, Balance
 from jax_ep.layers.layer import Layer
 from jax_ep.layers.tokens import Tokens, deal, guess_tensor_axes
 from jax_ep.matmul import activations, dtypes, quantized
@@ -53,11 +54,15 @@ def moe_mlp(
     feature_axes: Hashable | tuple[Hashable, ...] | None = None,
     return_load: bool = False,
     precise_gradients: bool = True,
+    spare_experts: int = 0,
+    max_imbalance: float = DEFAULT_MAX_IMBALANCE,
+    slots: ArrayLike | None = None,
 ) -> Any:
     """`moe` with experts `act(x @ gate + gate_bias, x @ up + up_bias) @ down + down_bias`.
 
     Its backward pass keeps only the preactivations and the plan. It has first derivatives, in
-    reverse mode. Keywords that are not described here are those of `moe`.
+    reverse mode. With few tokens it has room for the worst case by default, and plans and
+    dispatches in one exchange. Keywords that are not described here are those of `moe`.
 
     Args:
         x: bfloat16, float16 or float32 [..., H].
@@ -89,19 +94,21 @@ def moe_mlp(
     as_flag("zero_tail", zero_tail)
     _check_keys(params)
     tokens = deal(experts, [ids, x], token_axes, hidden_axes, has_params=True)
+    types: dict[str, Any] = {"wire_dtype": wire_dtype, "compute_dtype": compute_dtype}
     layer = Layer.make(
-        functools.partial(mlp.serve, wire_dtype=wire_dtype, compute_dtype=compute_dtype),
+        functools.partial(mlp.serve, **types),
         _as_activation(activation, "gate" in params),
         ids,
         experts,
         tokens,
-        num_experts=num_experts,
+        balance=Balance.make(experts, num_experts, slots, spare_experts, max_imbalance),
         capacity=capacity,
         capacity_factor=capacity_factor,
         alignment=alignment,
         backend=backend,
         precise_gradients=precise_gradients,
         return_load=return_load,
+        plan_and_dispatch=functools.partial(mlp.plan_and_dispatch, **types),
     )
     arrays = _as_params(params, layer.num_given_experts, x.shape[-1])
     has_blocks = compute_dtype != x.dtype or any(isinstance(w, Quantized) for w in arrays.values())
@@ -205,7 +212,7 @@ def _as_params(params: Mapping[str, Any], num_experts: int, hidden: int) -> mlp.
         if array.shape != wanted:
             raise ValueError(
                 f"params[{key!r}] must have shape [{', '.join(_SHAPES[key])}] = {wanted}; got "
-                f"{array.shape}. Inside shard_map, E is this rank's share of the experts"
+                f"{array.shape}. Inside shard_map, E is this rank's share of the experts or slots"
             )
         if not jnp.issubdtype(array.dtype, jnp.floating):
             raise TypeError(f"params[{key!r}] must have a floating-point dtype; got {array.dtype}")

@@ -96,8 +96,8 @@ class _Routes:
         shape = layout.num_ranks * num_items, most_takers + -most_takers % num_copies
 
         def tabulate(items: Array, order: Array, values: Array) -> Array:
-            table = jnp.full_like(wanted, UNROUTED, shape=shape).at[items, order]
-            table = table.set(values, mode="drop", wrap_negative_indices=False)
+            cells = jnp.full_like(wanted, UNROUTED, shape=shape).at[items, order]
+            table = cells.set(values, mode="drop", wrap_negative_indices=False)
             return table.reshape(layout.num_ranks, num_items, -1)
 
         own = wanted[rank], order[rank], places[0]

@@ -67,13 +67,13 @@ def low_latency_dispatch(
     )
     flags: dict[str, Any] = {"encoding": encoding, "zero_tail": as_flag("zero_tail", zero_tail)}
     if split is None:
-        rows, plan = _on_one_rank(ids, leaves, layout=layout, **flags)
+        rows, plan = on_one_rank(ids, leaves, layout=layout, **flags)
     else:
         rows, plan = _on_all_ranks(ids, leaves, split, layout=layout, **flags)
     return jax.tree.unflatten(structure, rows), plan
 
 
-def _on_one_rank(
+def on_one_rank(
     ids: Array, leaves: Sequence[Array], *, layout: Layout, encoding: Encoding, zero_tail: bool
 ) -> tuple[list[Any], Plan]:
     flags: dict[str, Any] = {"layout": layout, "encoding": encoding, "zero_tail": zero_tail}
@@ -111,7 +111,7 @@ def _on_all_ranks(
 def _on_one_part(
     ids: Array, leaves: Sequence[Array], *, split: Split, repeats: axes.Axes, **flags: Any
 ) -> tuple[list[Any], Plan]:
-    rows, plan = _on_one_rank(ids, leaves, **flags)
+    rows, plan = on_one_rank(ids, leaves, **flags)
     return rows, as_part(jax.tree.map(lambda x: axes.declare_equal(repeats, x), plan), split)
 
 

@@ -110,6 +110,27 @@ def test_feature_axes_inside_shard_map_under_scan_and_checkpoint(backend, check_
     )
 
 
+@pytest.mark.parametrize(
+    ("axis_type", "capacity_factor"),
+    [(AxisType.Explicit, None), pytest.param(AxisType.Auto, 0.5, marks=pytest.mark.full)],
+    ids=["one exchange", "rounds"],
+)
+def test_copies_and_borrowed_experts_beside_fsdp_and_tensor_axes(
+    backend, axis_type, capacity_factor
+):
+    mesh = make_mesh(("tensor", "fsdp", "ep"), axis_type)
+    case = Case(backend, mesh)
+    case.ids %= 2  # So the first rank is the busiest, even with a copy elsewhere.
+    slots = np.append(np.arange(2 * mesh.shape["ep"]), [-1] * (mesh.shape["ep"] - 1) + [1])
+
+    def layer(ids, x, weights, params):
+        moved = jax_ep.move_experts(params, slots, axis_name="ep", backend=backend)
+        options = {"slots": slots, "spare_experts": 1, "capacity_factor": capacity_factor}
+        return case.layer(ids, x, weights, moved, **options)
+
+    case.check(layer, split_over("fsdp", "tensor"))
+
+
 def test_a_tokens_bits_do_not_depend_on_the_rounds_also_in_fp8_on_the_wire(backend):
     mesh, random = make_mesh(("ep",), AxisType.Auto), np.random.default_rng(0)
     case = Case(backend, mesh)

@@ -11,8 +11,8 @@ from jax import Array
 
 from jax_ep import _compat
 from jax_ep.backends.interface import Layout
-from jax_ep.layers import slots
-from jax_ep.layers.lending import Lending
+from jax_ep.layers.balance import slots
+from jax_ep.layers.balance.lending import Lending
 from jax_ep.ops import axes, counting, domains
 from jax_ep.ops.all_gather import all_gather
 from jax_ep.ops.arguments import as_integer
@@ -83,7 +83,7 @@ class Balance:
         """[E]: all ranks' entries for each expert."""
         if self.slots is None and self.lending is None:
             return group_counts.ravel()
-        own = counting.count_each(*axes.gather([ids]), self.num_experts)
+        own = counting.count_each(axes.gather([ids])[0], self.num_experts)
         return all_gather(own, layout).sum(axis=0, dtype=jnp.int32)
 
 

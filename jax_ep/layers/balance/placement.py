@@ -15,8 +15,8 @@ from jax.typing import ArrayLike
 
 from jax_ep import _compat
 from jax_ep.backends.selection import repeat_along_other_axes
-from jax_ep.layers.placement_moves import EMPTY
-from jax_ep.layers.placement_search import search
+from jax_ep.layers.balance.placement_moves import EMPTY
+from jax_ep.layers.balance.placement_search import search
 from jax_ep.matmul.primitives import batch_in_turns
 from jax_ep.ops import axes
 from jax_ep.ops.arguments import as_integer

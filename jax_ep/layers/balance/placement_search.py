@@ -10,8 +10,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from jax_ep.layers import placement_moves as moves
-from jax_ep.layers.placement_moves import EMPTY, Moves, Placement, Problem
+from jax_ep.layers.balance import placement_moves as moves
+from jax_ep.layers.balance.placement_moves import EMPTY, Moves, Placement, Problem
 
 # Times a fresh placement's peak. The gap keeps loads that hover at the limit from moving experts.
 _TOLERATED, _RESTORED = 1.05, 1.025

@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jax_ep.backends.interface import Encoding, Layout
-from jax_ep.layers.slots import as_slots, read
+from jax_ep.layers.balance.slots import as_slots, read
 from jax_ep.ops import axes, cargo, domains, splits
 from jax_ep.ops.arguments import as_array
 from jax_ep.ops.fetch import fetch
@@ -103,7 +103,8 @@ def _pad(leaf: Array, length: int) -> Array:
 
 
 def _on_one_rank(leaves: list[Array], wanted: Array, held: Array, *, layout: Layout) -> list[Array]:
-    sources = _choose_sources(*axes.gather([wanted, held]), layout).reshape(layout.num_ranks, -1)
+    wanted, held = axes.gather([wanted, held])
+    sources = _choose_sources(wanted, held, layout).reshape(layout.num_ranks, -1)
     move = functools.partial(fetch, most_takers=layout.num_ranks, may_repeat=True)
     with jax.named_scope("jax_ep_move_experts"):
         return [move(leaf, sources, layout) for leaf in leaves]
