@@ -1,4 +1,4 @@
-"""Draws the charts, those of times from benchmarks.md. Needs matplotlib: python docs/chart.py"""
+"""Draws the charts, most from the pages' tables. Needs matplotlib: python docs/chart.py"""
 
 import pathlib
 import re
@@ -22,16 +22,16 @@ STYLE: Any = {
 Table = dict[str, list[float]]
 
 
-def read_table(heading: str) -> Table:
+def read_table(heading: str, page: str = "benchmarks.md") -> Table:
     """The first table under a heading: each row's label, and its cells' first numbers."""
-    section = (DOCS / "benchmarks.md").read_text().split(f"\n## {heading}\n")[1]
+    section = (DOCS / page).read_text().split(f"\n## {heading}\n")[1]
     lines = re.findall(r"(?:^\|.*\n)+", section, re.MULTILINE)[0].splitlines()
     rows = (line.strip("|").split("|") for line in lines if "---" not in line)
     return {label.strip(): list(map(_read_number, cells)) for label, *cells in rows}
 
 
 def _read_number(cell: str) -> float:
-    found = re.search(r"\d[\d,]*", cell)
+    found = re.search(r"\d[\d,]*(\.\d+)?", cell)
     return float(found[0].replace(",", "")) if found else float("nan")
 
 
@@ -85,6 +85,16 @@ def draw_sms() -> Any:
     return figure
 
 
+def draw_loss() -> Any:
+    table = read_table("Accuracy", "fp8.md")
+    figure, axes = pyplot.subplots(figsize=(5, 3.2), layout="tight")
+    axes.semilogy(table["step"], table["bfloat16"], color=THEIRS, linewidth=4, label="bfloat16")
+    axes.semilogy(table["step"], table["FP8"], "o--", color=OURS, markersize=4, label="FP8")
+    axes.set(xlabel="step", ylabel="loss", title="One seed, on CPU")
+    axes.legend()
+    return figure
+
+
 def draw_balance() -> Any:
     sys.path.append(str(DOCS.parent))
     from benchmarks import balance
@@ -103,7 +113,8 @@ def draw_balance() -> Any:
 
 def main() -> None:
     pyplot.rcParams.update(STYLE)
-    for name, draw in {"speed": draw_speed, "sms": draw_sms, "balance": draw_balance}.items():
+    charts = {"speed": draw_speed, "sms": draw_sms, "loss": draw_loss, "balance": draw_balance}
+    for name, draw in charts.items():
         draw().savefig(DOCS / f"{name}.svg", metadata={"Date": None})
 
 

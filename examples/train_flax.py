@@ -38,6 +38,7 @@ class Config:
     top_k: int = 8
     routed_scale: float = 2.5
     expert_dtype: DTypeLike = jnp.bfloat16  # Of the routed experts' arithmetic and traffic.
+    compute_dtype: DTypeLike | None = None  # With FP8, of their products and of the tokens sent.
 
 
 def route(logits: Array, bias: Array, config: Config) -> tuple[Array, Array]:
@@ -91,6 +92,7 @@ class MoEBlock(nnx.Module):
             {name: matrices[...] for name, matrices in experts.items()},
             num_experts=self.config.num_experts,
             axis_name="ep",
+            compute_dtype=self.config.compute_dtype,
             return_load=True,
         )
         inner = jax.nn.silu(x @ self.shared_gate[...]) * (x @ self.shared_up[...])
@@ -146,7 +148,9 @@ def train(config: Config, num_steps: int) -> None:
 def main() -> None:
     parser = jobs.make_parser("examples.train_flax", __doc__)
     parser.add_argument("--steps", type=jobs.positive, default=200, metavar="N")
-    arguments, config = parser.parse_args(), Config()
+    parser.add_argument("--fp8", action="store_true", help="train the routed experts in FP8")
+    arguments = parser.parse_args()
+    config = Config(compute_dtype=jnp.float8_e4m3fn if arguments.fp8 else None)
     jobs.start("examples.train_flax", arguments.processes)
     if config.num_experts % jax.device_count():
         parser.error(

@@ -17,7 +17,7 @@ import numpy as np
 
 from examples import jobs
 from examples.granite import checkpoint
-from examples.granite.model import Config, Model, Sequencer
+from examples.granite.model import Config, Model, Sequencer, with_fp8_experts
 
 SYSTEM_PROMPT = "You are a helpful AI assistant."
 
@@ -30,6 +30,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--max-new-tokens", type=jobs.positive, default=64, metavar="N", help="default: 64")
     add("--chunk-tokens", type=jobs.positive, default=64, metavar="N", help="per step of prefill")
     add("--dtype", choices=["bfloat16", "float32"], help="default: float32 on CPU, else bfloat16")
+    add("--fp8", action="store_true", help="store and multiply the experts in FP8")
     add("--save", type=pathlib.Path, metavar="FILE.npz", help="write `tokens` and `logits` there")
     arguments = parser.parse_args()
     if arguments.save and not arguments.save.parent.is_dir():
@@ -96,6 +97,7 @@ def main() -> None:
     jobs.say(f"loading {arguments.model} in {dtype} onto {jobs.describe_devices()}", aside=True)
     began = time.monotonic()
     model = checkpoint.load(folder, config, dtype)
+    model = with_fp8_experts(model) if arguments.fp8 else model
     jobs.say(f"loaded in {time.monotonic() - began:.0f} s", aside=True)
     answer(model, tokenizer, prompt, arguments)
 

@@ -7,6 +7,7 @@ the experts, it has some of the tokens and some of the experts. So no large weig
 import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +17,7 @@ from jax.sharding import PartitionSpec as P
 
 import jax_ep
 
-Weights = dict[str, Array]
+Weights = dict[str, Any]  # Arrays, of which the experts' may be `jax_ep.Quantized`.
 Cache = tuple[Array, Array]  # A layer's keys and values, each [positions, heads, head size].
 PADDING = -1
 
@@ -33,6 +34,7 @@ LAYER_SPECS = {
     "up": P("ep", None, None),
     "down": P("ep", None, None),
 }
+EXPERTS = ("gate", "up", "down")
 TOKENS, HEADS = P("ep"), P(None, "ep")
 
 
@@ -67,6 +69,14 @@ class Model:
     layers: list[Weights]
 
 
+def with_fp8_experts(model: Model) -> Model:
+    """They are stored in FP8, and then also get their tokens and multiply in FP8."""
+    layers = [
+        w | {key: jax_ep.quantize(w[key], (128, 128)) for key in EXPERTS} for w in model.layers
+    ]
+    return dataclasses.replace(model, layers=layers)
+
+
 def experts(config: Config, w: Weights, x: Array, is_padding: Array) -> Array:
     """Takes this rank's tokens to their experts, wherever those are, and back."""
     logits = jnp.dot(x, w["router"], preferred_element_type=jnp.float32)
@@ -76,9 +86,10 @@ def experts(config: Config, w: Weights, x: Array, is_padding: Array) -> Array:
         x,
         expert_ids,
         jax.nn.softmax(top_logits),
-        {name: w[name] for name in ("gate", "up", "down")},
+        {name: w[name] for name in EXPERTS},
         num_experts=config.num_local_experts,
         axis_name="ep",
+        compute_dtype=jnp.float8_e4m3fn if isinstance(w["up"], jax_ep.Quantized) else None,
     )
 
 
