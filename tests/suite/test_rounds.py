@@ -75,7 +75,7 @@ def test_each_round_is_the_plan_of_the_most_tokens_that_fit(backend, alignment):
 
 
 def test_a_long_message_reaches_every_rank(backend, monkeypatch):
-    monkeypatch.setattr("jax_ep.ops.all_gather._MAX_TOP_K", 3)  # As if the group were large.
+    monkeypatch.setattr("jax_ep.ops.all_gather.MAX_TOP_K", 3)  # As if the group were large.
     ranks = Ranks.all(backend)
     values = np.random.default_rng(0).integers(-9, 2**31, (ranks.size, 2051), np.int32)
 
