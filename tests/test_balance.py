@@ -63,6 +63,11 @@ def move(params=X[:2], slots=SLOTS, **options):
         (lambda: moe(max_imbalance=0.05), ValueError, "max_imbalance .* at least 1; got 0.05"),
         (lambda: moe(max_imbalance=np.nan), ValueError, "max_imbalance .* at least 1"),
         (lambda: moe(max_imbalance="5%"), TypeError, "max_imbalance must be a number"),
+        (
+            lambda: moe(params=jax.random.split(jax.random.key(0)), spare_experts=1),
+            TypeError,
+            "params holds random keys",
+        ),
         (lambda: moe(num_experts=7), ValueError, "num_experts=7 .* slots, from place_experts"),
         (lambda: moe(slots=SLOTS[:3]), ValueError, "3 entries, too few for num_experts=6"),
         (lambda: moe(slots=SLOTS[:5]), ValueError, r"a multiple of the 3 ranks.* got \(5,\)"),
@@ -98,3 +103,31 @@ def test_on_a_gpu_only_our_kernels_exchange_and_the_loans_need_no_loop(meshes_se
     text = lending.as_text()
     assert "all_gather" not in text and "callback" not in text
     assert text.count("stablehlo.while") == 2  # Of one turn each, around lending and its transpose.
+
+
+def lower_on_cpu(mesh, function, *arguments):
+    with jax.set_mesh(mesh):
+        return jax.jit(function).trace(*arguments).lower(lowering_platforms=("cpu",))
+
+
+def scale(ids, x, w, **options):
+    where = {"num_experts": 8, "axis_name": "ep", "capacity_factor": 2}
+    return jax_ep.moe(x, ids, None, lambda _, rows, __: rows, w, **where, **options)
+
+
+@pytest.mark.parametrize(("num_compilers", "num_branches"), [(1, 1), (2, 0)])
+def test_groups_do_not_branch_apart_where_the_compiler_may_permute(num_compilers, num_branches):
+    mesh = make_mesh((2, 2, num_compilers), jax.sharding.AxisType.Auto)
+    ids, x = np.zeros((8, 2), np.int32), np.zeros((8, 4), np.float32)
+    lowered = lower_on_cpu(mesh, functools.partial(scale, spare_experts=1), ids, x, ())
+    assert lowered.as_text().count("stablehlo.case") == num_branches
+
+
+@pytest.mark.parametrize("options", [{"spare_experts": 1}, {"slots": list(range(8))}], ids=str)
+def test_under_vmap_over_an_explicit_axis_with_x64_and_strict_promotion(options):
+    mesh = make_mesh((2, 2, 1))
+    sharding = jax.NamedSharding(mesh, jax.P("data", "ep"))
+    ids, x = (jax.ShapeDtypeStruct((2, 8, 2), t, sharding=sharding) for t in (np.int32, np.float32))
+    layer = jax.vmap(lambda ids, x: scale(ids, x, np.ones((8, 2), np.float32), **options))
+    with jax.enable_x64(), jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        assert lower_on_cpu(mesh, layer, ids, x).out_info.sharding.spec[:2] == ("data", "ep")

@@ -28,12 +28,15 @@ class Loop:
         agreed_axes: The mesh axes along which the count is the same already.
         is_precise: Whether sums in narrow types carry their rounding errors from round to round.
         is_disjoint: Whether each element is +0 in all rounds but one, so that nothing is rounded.
+        replaces: Whether the first round is all zeros and there is one more at most, whose term is
+            then the sum. Not every dtype has a zero to add to.
     """
 
     most_rounds: int
     agreed_axes: axes.Axes
     is_precise: bool
     is_disjoint: bool = True
+    replaces: bool = False
 
     def agree(self, count: Array, named_axes: Set[Hashable] | None) -> Array:
         """Devices that communicate during a round, along `named_axes` or any, must all run it.
@@ -45,7 +48,7 @@ class Loop:
             name
             for name in get_abstract_mesh().manual_axes
             if name not in self.agreed_axes
-            and (named_axes is None or name in named_axes or not _is_all_manual())
+            and (named_axes is None or name in named_axes or not axes.are_all_manual())
             and (name in varying or not _compat.checks_varying_axes())
         )
         return lax.pmax(count, names) if axes.count_devices(names) > 1 else count
@@ -75,7 +78,7 @@ class Loop:
             errors = self._start_errors(state[1], jnp.zeros_like)
             return ~state[0], lax.fori_loop(jnp.int32(1), count, add, (state[1], errors))[0]
 
-        if self.most_rounds <= 1 + _MOST_IDLE_TURNS and _is_all_manual():
+        if self.most_rounds <= 1 + _MOST_IDLE_TURNS and axes.are_all_manual():
             state = list(first), self._start_errors(first, axes.allocate_like)
             return lax.fori_loop(jnp.int32(1), jnp.int32(self.most_rounds), add_if_needed, state)[0]
         # This loop takes one turn or none. Around a conditional, XLA would copy the totals.
@@ -90,6 +93,8 @@ class Loop:
     def _add(
         self, index: Array, total: Array, error: Array | None, term: Array
     ) -> tuple[Array, Array | None]:
+        if self.replaces:
+            return term, None
         if self.is_disjoint:  # Adding would turn a -0 into +0.
             bits = lax.bitcast_convert_type(total, jnp.dtype(f"uint{8 * total.dtype.itemsize}"))
             return jnp.where(bits == 0, term, jnp.where(term == 0, total, total + term)), None
@@ -101,8 +106,3 @@ class Loop:
         rounded = lax.reduce_precision(exact, 8, jnp.finfo(total.dtype).nmant)
         lost = jnp.where(jnp.isfinite(rounded), exact - rounded, 0)
         return rounded.astype(total.dtype), lost.astype(error.dtype)
-
-
-def _is_all_manual() -> bool:
-    mesh = get_abstract_mesh()
-    return axes.count_devices(mesh.manual_axes) == mesh.size

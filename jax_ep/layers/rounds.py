@@ -89,7 +89,7 @@ def apply_if(
     It runs as a second round. So if the caller goes on with the returned `arrays`, their gradients
     get this call's in place, and only when needed. A `lax.cond` would always add a whole array.
     """
-    loop = Loop(2, agreed_axes, is_precise=False, is_disjoint=False)
+    loop = Loop(2, agreed_axes, is_precise=False, replaces=True)
     body, others = _trace(function, list(arrays), loop)
     term = dataclasses.replace(body, evaluate=lambda _, xs: body.evaluate(*_cut(xs, len(others))))
     count = 1 + is_needed.astype(np.int32)
@@ -172,7 +172,7 @@ def _tangents_transpose(
     def pull(index: Array) -> Arrays:
         return jax.vjp(*term.restrict(index, operands, moving))[1](of_result)[0]
 
-    loop = dataclasses.replace(term.loop, is_disjoint=False)
+    loop = dataclasses.replace(term.loop, is_disjoint=False, replaces=False)
     totals = zip(tangents, _add(*_trace(pull, _INDEX, loop), count, lambda _: first), strict=True)
     wanted = [total if ad.is_undefined_primal(x) else None for x, total in totals]
     return [None, *[None] * len(operands), *wanted]

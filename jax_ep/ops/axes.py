@@ -52,6 +52,12 @@ def count_devices(names: Sequence[Hashable]) -> int:
     return math.prod(get_abstract_mesh().shape[name] for name in names)
 
 
+def are_all_manual() -> bool:
+    """Whether the compiler has no axis to partition over, and so adds no collectives."""
+    mesh = get_abstract_mesh()
+    return count_devices(mesh.manual_axes) == mesh.size
+
+
 def vary(names: frozenset[Hashable], x: Array) -> Array:
     return lax.pcast(x, tuple(names - _compat.varying_axes(x)), to="varying")
 

@@ -7,17 +7,34 @@ gradients at the item's rank in a fixed order.
 
 import dataclasses
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_ep.backends.interface import MAX_TOP_K, UNROUTED, Encoding, Layout, Tables
-from jax_ep.ops import axes, counting
+from jax_ep.ops import axes, cargo, counting
+from jax_ep.ops.arguments import as_array
 from jax_ep.ops.primitives import dispatch_p
 
 _PIECE_BYTES = 16 << 10  # About a token of a large model, for which the kernels are tuned.
 _NEGLIGIBLE_BYTES = 64 << 10
+
+
+def flatten_items(params: Any) -> tuple[list[Array], Any]:
+    """Raises unless every leaf can travel."""
+    named, structure = jax.tree.flatten_with_path(params)
+    leaves: list[Array] = []
+    for path, leaf in named:
+        name = f"params{jax.tree_util.keystr(path)}"
+        leaves.append(cargo.check_dtype(name, as_array(name, leaf), Encoding.EXACT))
+        if leaves[-1].ndim == 0 or len(leaves[-1]) != len(leaves[0]):
+            raise ValueError(
+                f"every leaf of params must lead with the same experts, but {name} has shape "
+                f"{leaves[-1].shape}" + f" and the first {leaves[0].shape}" * (len(leaves) > 1)
+            )
+    return leaves, structure
 
 
 def fetch(
@@ -38,7 +55,7 @@ def fetch(
     items, wanted = axes.align([items, wanted], layout.axis_names)
     flat = items.reshape(len(items), -1)
     places = lax.iota(jnp.int32, shape[0])
-    firsts = (wanted[:, :, None] == wanted[:, None]).argmax(axis=2)
+    firsts = (wanted[:, :, None] == wanted[:, None]).argmax(axis=2).astype(jnp.int32)
     routes = _Routes.find(
         jnp.where(firsts == places[None], wanted, -1), len(items), layout, most_takers
     )
@@ -61,12 +78,15 @@ def fetch(
 
 
 def _choose_turn_length(flat: Array, layout: Layout, most_takers: int) -> int:
-    """The columns to move at a time, such that the dispatch needs no more memory than `flat`."""
+    """The columns to move at a time, such that an exchange needs no more memory than `flat`."""
     may_gather = layout.backend == "xla" or (
         layout.backend == "auto" and jax.default_backend() != "gpu"
     )
-    # The xla backend gathers all ranks' tokens, and the kernels only need tables for them.
-    growth = layout.num_ranks * (1 if may_gather else 4 * most_takers / _PIECE_BYTES)
+    # The xla backend gathers all ranks' tokens, and for a gradient holds up to 8 such arrays. The
+    # kernels need only tables.
+    growth = layout.num_ranks * (
+        min(most_takers, 8) if may_gather else 4 * most_takers / _PIECE_BYTES
+    )
     num_turns = math.ceil(min(growth, growth * flat.nbytes / _NEGLIGIBLE_BYTES))
     length, piece = -(-flat.shape[1] // num_turns), _PIECE_BYTES // flat.dtype.itemsize
     return length - length % piece if num_turns > 1 and length > piece else length

@@ -122,6 +122,20 @@ def test_a_rank_offers_only_the_experts_that_it_lends_also_under_vmap_and_jvp(ba
     assert_close(lent, plain)
 
 
+def test_parameters_of_a_dtype_without_a_zero_are_lent(backend):
+    ranks = Ranks.exactly(2, backend)
+
+    def layer(ids, w):
+        def experts(w, rows, group_sizes):
+            return scale_rows(w.astype(rows.dtype), rows, group_sizes)
+
+        where = {"num_experts": 2, "axis_name": "ep", "backend": backend, "capacity_factor": 2}
+        return jax_ep.moe(jnp.ones((4, 1)), ids, None, experts, w, spare_experts=1, **where)
+
+    w = np.float32([[[4]], [[8]]]).astype(jnp.float8_e8m0fnu)
+    assert_close(ranks.run(layer, np.zeros((2, 4, 1), np.int32), w), np.full((2, 4, 1), 4))
+
+
 def test_copies_share_an_experts_entries_and_a_new_placement_compiles_nothing(backend):
     ranks, random = Ranks.all(backend), np.random.default_rng(0)
     num_experts, num_slots = ranks.size + 1, 4 * ranks.size

@@ -71,6 +71,12 @@ def test_moving_needs_memory_for_one_ranks_slots_and_not_for_all(backend):
     sharding = jax.NamedSharding(ranks.mesh, P("ep"))
     w = jax.ShapeDtypeStruct((64, 256, 256), np.float32, sharding=sharding)
     move = functools.partial(jax_ep.move_experts, axis_name="ep", backend=backend)
-    with jax.set_mesh(ranks.mesh):
-        memory = jit(move).lower(w, np.zeros(72, np.int32)).compile().memory_analysis()
-    assert memory.temp_size_in_bytes <= 2.5 * 9 * 256 * 256 * 4
+
+    def gradient(w, slots):
+        return jax.vjp(lambda w: move(w, slots), w)[1](jnp.ones((72, 256, 256)))
+
+    for function in move, gradient:
+        with jax.set_mesh(ranks.mesh):
+            memory = jit(function).lower(w, np.zeros(72, np.int32)).compile().memory_analysis()
+        # The gradient's cotangent is a temporary here.
+        assert memory.temp_size_in_bytes <= (2.5 + (function is gradient)) * 9 * 256 * 256 * 4

@@ -70,6 +70,11 @@ class Balance:
 
     def apply(self, ids: Array, params: Any, layout: Layout) -> tuple[Array, Any, Any]:
         """Each entry's group, and the parameters of this rank's own and spare groups."""
+        if self.slots is None and self.lending is None:
+            return ids, params, None
+        return jax.jit(Balance._apply, static_argnums=3, inline=True)(self, ids, params, layout)
+
+    def _apply(self, ids: Array, params: Any, layout: Layout) -> tuple[Array, Any, Any]:
         if self.slots is not None:
             ids = slots.reroute(ids, self.slots, self.num_experts, layout)
         if self.lending is None:

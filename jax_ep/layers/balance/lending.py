@@ -12,12 +12,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.sharding import get_abstract_mesh
 
 from jax_ep.backends.interface import UNROUTED, Layout
 from jax_ep.layers.rounds import apply_if
 from jax_ep.ops import axes, counting, domains, splits
 from jax_ep.ops.all_gather import all_gather
-from jax_ep.ops.fetch import fetch
+from jax_ep.ops.fetch import fetch, flatten_items
 from jax_ep.ops.plan import name_for_checkpoints
 
 _CLOSE_ENOUGH = 1.01  # Once a domain lends at all, it goes on until its busiest rank is here.
@@ -74,7 +75,8 @@ class Lending:
         def lend_nothing() -> tuple[Array, Loans]:
             return self._skip_spares(ids), self._no_loans(totals)
 
-        if jax.default_backend() == "gpu" and not self._unrolls:
+        # Groups branch differently, and the compiler's own permutations wait for every device.
+        if not axes.are_all_manual() or (jax.default_backend() == "gpu" and not self._unrolls):
             return name_for_checkpoints(lend())
         is_needed = self._survey(totals, neighbours)[2].any()
         return name_for_checkpoints(lax.cond(is_needed, lend, lend_nothing))
@@ -111,7 +113,7 @@ class Lending:
 
     def borrow(self, params: Any, loans: Loans, layout: Layout) -> tuple[Any, Any]:
         """`params` again, and those of the spare experts, [S, ...]. An empty slot has zeros."""
-        leaves, structure = jax.tree.flatten(params)
+        leaves, structure = flatten_items(params)
         if not leaves:
             return params, params
 
@@ -175,20 +177,22 @@ class Lending:
 
     def _renumber(self, ids: Array, before: Array, loans: Loans) -> Array:
         """`before` is [E]: the entries of the ranks before this one."""
-        experts, starts, sizes = (x.reshape(1, -1) for x in loans)
-        is_match = ids.reshape(-1, 1) == experts
+        (experts, starts, sizes), flat = (x.ravel()[None] for x in loans), ids.ravel()
+        is_match = flat[:, None] == experts
         offsets = before[experts] + jnp.cumsum(is_match, axis=0, dtype=jnp.int32) - 1 - starts
-        is_lent = (is_match & (offsets >= 0) & (offsets < sizes)).reshape(*ids.shape, experts.size)
-        slots = is_lent.argmax(axis=2).astype(jnp.int32)
+        is_lent = is_match & (offsets >= 0) & (offsets < sizes)
+        slots = is_lent.argmax(axis=1).astype(jnp.int32)
         spares = slots + (slots // self.num_spare + 1) * self.per_rank
-        return jnp.where(is_lent.any(axis=2), spares, self._skip_spares(ids))
+        return jnp.where(is_lent.any(axis=1), spares, self._skip_spares(flat)).reshape(ids.shape)
 
 
 def _select(leaf: Array, offers: Array | None) -> Array:
     (leaf,) = axes.gather([leaf])
     if offers is None:
         return leaf
-    return leaf.at[offers].get(mode="fill", fill_value=0, unique_indices=True)
+    # `vmap` over an Explicit axis needs to be told.
+    whole = splits.spec() if get_abstract_mesh().explicit_axes else None
+    return leaf.at[offers].get(mode="fill", fill_value=0, unique_indices=True, out_sharding=whole)
 
 
 def _find_largest(values: Array, neighbours: Array) -> Array:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Hashable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,11 +10,10 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jax_ep.backends.interface import Encoding, Layout
+from jax_ep.backends.interface import Layout
 from jax_ep.layers.balance.slots import as_slots, read
-from jax_ep.ops import axes, cargo, domains, splits
-from jax_ep.ops.arguments import as_array
-from jax_ep.ops.fetch import fetch
+from jax_ep.ops import axes, domains, splits
+from jax_ep.ops.fetch import fetch, flatten_items
 from jax_ep.ops.plan import as_backend
 
 _Tree = TypeVar("_Tree")
@@ -49,7 +48,7 @@ def move_experts(
     layout = Layout(experts, num_ranks, 0, 0, 1, as_backend(backend))
     wanted = as_slots("slots", slots, num_ranks)
     held = None if previous is None else as_slots("previous", previous, num_ranks)
-    leaves, structure = _flatten(params)
+    leaves, structure = flatten_items(params)
     if not leaves:
         return params
     num_held = len(leaves[0]) * (1 if split else num_ranks)
@@ -60,7 +59,9 @@ def move_experts(
         )
     _check_sources(read(slots), np.arange(num_held) if held is None else read(previous))
     if held is None:
-        held = jnp.pad(jnp.arange(num_held), (0, -num_held % num_ranks), constant_values=-1)
+        held = jnp.pad(
+            lax.iota(jnp.int32, num_held), (0, -num_held % num_ranks), constant_values=-1
+        )
     if split is None:
         return jax.tree.unflatten(structure, _on_one_rank(leaves, wanted, held, layout=layout))
     specs = [splits.spec(experts, *split.columns(leaf)) for leaf in leaves]
@@ -68,20 +69,6 @@ def move_experts(
     in_specs = specs, splits.spec(), splits.spec()
     moved = splits.per_rank(_on_one_rank, arrays, in_specs, specs, layout=layout)
     return jax.tree.unflatten(structure, moved)
-
-
-def _flatten(params: Any) -> tuple[list[Array], Any]:
-    named, structure = jax.tree.flatten_with_path(params)
-    leaves: list[Array] = []
-    for path, leaf in named:
-        name = f"params{jax.tree_util.keystr(path)}"
-        leaves.append(cargo.check_dtype(name, as_array(name, leaf), Encoding.EXACT))
-        if leaves[-1].ndim == 0 or len(leaves[-1]) != len(leaves[0]):
-            raise ValueError(
-                f"every leaf of params must lead with the same experts, but {name} has shape "
-                f"{leaves[-1].shape}" + f" and the first {leaves[0].shape}" * (len(leaves) > 1)
-            )
-    return leaves, structure
 
 
 def _check_sources(wanted: np.ndarray | None, held: np.ndarray | None) -> None:

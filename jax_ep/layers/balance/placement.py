@@ -17,6 +17,7 @@ from jax_ep import _compat
 from jax_ep.backends.selection import repeat_along_other_axes
 from jax_ep.layers.balance.placement_moves import EMPTY
 from jax_ep.layers.balance.placement_search import search
+from jax_ep.layers.balance.slots import from_list
 from jax_ep.matmul.primitives import batch_in_turns
 from jax_ep.ops import axes
 from jax_ep.ops.arguments import as_integer
@@ -88,6 +89,7 @@ def _check_multiple(name: str, value: int, divisor_name: str, divisor: int) -> N
 
 def _as_vector(name: str, value: Any, kind: str, meaning: str, length: int | None = None) -> Any:
     """A tracer or a NumPy array, which unlike JAX's keeps all 64 bits of a count."""
+    value = from_list(value)
     if not isinstance(value, jax.Array | np.ndarray) and not hasattr(value, "__array__"):
         raise TypeError(f"{name} must be an array; got {type(value).__name__}")
     array = value if isinstance(value, Tracer) else _fetch(value)

@@ -13,8 +13,15 @@ from jax_ep.ops.arguments import as_array
 from jax_ep.ops.plan import narrow_ids
 
 
+def from_list(value: Any) -> Any:
+    """Placements and loads are short, so people write them as lists."""
+    if not isinstance(value, list | tuple):
+        return value
+    return (jnp if any(isinstance(x, jax.core.Tracer) for x in value) else np).asarray(value)
+
+
 def as_slots(name: str, value: Any, num_ranks: int) -> Array:
-    slots = as_array(name, np.asarray(value) if isinstance(value, list | tuple) else value)
+    slots = as_array(name, from_list(value))
     if not jnp.issubdtype(slots.dtype, jnp.integer):
         raise TypeError(f"{name} must have an integer dtype; got {slots.dtype}")
     if slots.ndim != 1 or slots.size == 0 or slots.size % num_ranks != 0:
@@ -27,6 +34,7 @@ def as_slots(name: str, value: Any, num_ranks: int) -> Array:
 
 def read(value: Any) -> np.ndarray | None:
     """Its values, if this process can know them before the program runs."""
+    value = from_list(value)
     if isinstance(value, jax.core.Tracer) or (
         isinstance(value, Array) and not (value.is_fully_addressable or value.is_fully_replicated)
     ):
@@ -58,14 +66,15 @@ def reroute(ids: Array, slots: Array, num_experts: int, layout: Layout) -> Array
     """
     ids, slots = axes.align([ids, slots], layout.axis_names)
     rank = lax.axis_index(layout.axis_names)
-    num_copies = counting.count_each(slots, num_experts)
-    turns = jnp.argsort(jnp.where(slots >= 0, slots, num_experts), stable=True).astype(jnp.int32)
+    takers = lax.iota(jnp.int32, len(slots))
     if domains.are_several():
-        turns = _prefer_near(slots, domains.find_neighbours(layout), rank)[turns]
-    first_turns = jnp.cumsum(num_copies, dtype=jnp.int32) - num_copies
-    count = num_copies.at[ids].get(mode="fill", fill_value=0, wrap_negative_indices=False)
-    chosen = turns[first_turns[ids] + (counting.count_earlier(ids) + rank) % jnp.maximum(count, 1)]
-    return jnp.where(count > 0, chosen, jnp.where(ids == UNROUTED, ids, UNROUTED - 1))
+        takers = _prefer_near(slots, domains.find_neighbours(layout), rank)
+    holds = (ids[..., None] == slots[None, None]) & ((ids >= 0) & (ids < num_experts))[..., None]
+    num_copies = holds.sum(axis=2, dtype=jnp.int32)
+    turns = (counting.count_earlier(ids) + rank) % jnp.maximum(num_copies, 1)
+    has_turn = holds & (turns[..., None] == counting.count_earlier(slots)[None, None])
+    chosen = jnp.where(has_turn, takers[None, None], 0).sum(axis=2, dtype=jnp.int32)
+    return jnp.where(num_copies > 0, chosen, jnp.where(ids == UNROUTED, ids, UNROUTED - 1))
 
 
 def _prefer_near(slots: Array, neighbours: Array, rank: Array) -> Array:
