@@ -123,7 +123,7 @@ def _fill(now: Placement) -> Placement:
     if now.holds[:-1].all():
         return now
     for slot in np.flatnonzero(now.slots == EMPTY):
-        options = moves.replacements(now, experts, slot[None], 1)
+        options = moves.replacements(now, experts, np.array([slot]), 1)
         if options.gains.max() > -np.inf:
             now = options.make(now, int(options.gains.argmax()))
     return now
@@ -173,8 +173,8 @@ def _best_moves(now: Placement, tables: list[Moves], crowds: bool) -> Iterator[P
 def _spread(now: Placement, ceiling: float) -> Placement:
     """Swaps copies out of domains that have too many, while no load passes `ceiling`."""
     for slot in np.flatnonzero(now.surplus[now.slots, now.problem.domains] > 1):
-        options = moves.swaps(now, slot[None], 1)
-        gains = np.where(moves.count_crowding(now, slot[None]) < 0, options.gains, -np.inf)
+        options = moves.swaps(now, np.array([slot]), 1)
+        gains = np.where(moves.count_crowding(now, np.array([slot])) < 0, options.gains, -np.inf)
         if (
             gains.max() > -np.inf
             and (new := options.make(now, int(gains.argmax()))).peak <= ceiling
