@@ -59,9 +59,9 @@ class Case:
 
 
 def scale_rows_by_mask(w, rows, group_sizes):
-    """Without indexing, for which Explicit axes want annotations."""
+    """Without indexing, for which Explicit axes want annotations. The tail may hold NaNs."""
     chosen = jax_ep.row_groups(group_sizes, len(rows))[:, None] == jnp.arange(len(w))
-    return rows * (chosen[..., None] * w).sum(axis=1)
+    return rows * jnp.where(chosen[..., None], w, 0).sum(axis=1)
 
 
 @pytest.mark.parametrize(
