@@ -116,6 +116,7 @@ def test_the_block_agrees_with_a_dense_layer(mesh):
     np.testing.assert_allclose(new_bias, bias + nudges, rtol=1e-6)
 
 
+@pytest.mark.full
 def test_training_lowers_the_loss_and_evens_the_load():
     output = run("examples.train_flax", "--steps=20", cpu_optimization_level=0)
     progress = np.array(re.findall(r"loss (\S+) +busiest expert (\S+)", output), float)

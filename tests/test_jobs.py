@@ -96,6 +96,7 @@ def test_a_process_absent_from_initialize_is_named(job):
 
 @in_any_domains
 @pytest.mark.parametrize("scenario", ["other_tokens", "other_hidden", "swapped_layers"])
+@pytest.mark.full
 def test_other_shapes_or_orders_name_both_ranks(job, scenario, domain_size):
     statuses, logs = job(2, "tests.programs.faults", scenario, environment=forced(domain_size))
     for rank, log in enumerate(logs):
@@ -198,6 +199,7 @@ def test_the_decode_example(arguments):
 
 
 @also_in_processes(2)
+@pytest.mark.full
 def test_the_rebalancing_example(arguments):
     command = [sys.executable, "-m", "examples.rebalance", *arguments]
     result = subprocess.run(command, capture_output=True, text=True)

@@ -72,12 +72,14 @@ def test_thousands_of_schedules_with_up_to_64_ranks(build):
     assert outputs == ["passed\n"] * 4
 
 
+@pytest.mark.full
 def test_workers_of_32_lanes(build):
     wide = build("-DJAX_EP_HOST_LANES=32", sanitized=False)
     assert run(wide, "schedules", "0", "15") == "passed\n"
     assert run(wide, "random", "0", "4") == "passed\n"
 
 
+@pytest.mark.full
 def test_faults(program):
     cases = [("faults", labels) for labels in ("0000", "0011", "0123", "0001")] + [("setup",)]
     cases.append(("kills", "0", "8"))
@@ -170,6 +172,7 @@ def broken(build, tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", [*SABOTAGE, "nothing is changed"])
+@pytest.mark.full
 def test_the_test_notices_when(name, broken, monkeypatch):
     monkeypatch.setenv("SABOTAGE", str(list(SABOTAGE).index(name) if name in SABOTAGE else -1))
     if name not in SABOTAGE:

@@ -191,6 +191,7 @@ def test_under_mpirun_from_a_folder_with_tests_and_settings_of_its_own(jobs, mpi
     assert all("1 passed" in jobs.log(rank) for rank in (0, 1))
 
 
+@pytest.mark.full
 def test_two_hosts_as_the_tasks_of_a_slurm_job(jobs, two_hosts):
     for rank, prefix in enumerate(two_hosts):
         jobs.start(*ONE_REAL_TEST, prefix=prefix, logs=f"disk{rank}", **slurm(rank, "node[1-2]", 0))
@@ -216,6 +217,7 @@ def test_a_cut_cable_stops_both_hosts(faulty, two_hosts):
     assert "rank 1 on node2 stops, because it lost rank 0's task" in other
 
 
+@pytest.mark.full
 def test_a_failed_assertion_stops_a_rank_that_waits_for_it(faulty):
     port = str(launch.find_port())
     for rank in (0, 1):

@@ -112,7 +112,7 @@ def test_feature_axes_inside_shard_map_under_scan_and_checkpoint(backend, check_
 
 @pytest.mark.parametrize(
     ("axis_type", "capacity_factor"),
-    [(AxisType.Explicit, None), pytest.param(AxisType.Auto, 0.5, marks=pytest.mark.full)],
+    [(AxisType.Explicit, None), (AxisType.Auto, 0.5)],
     ids=["one exchange", "rounds"],
 )
 def test_copies_and_borrowed_experts_beside_fsdp_and_tensor_axes(
@@ -157,7 +157,6 @@ def test_a_tokens_bits_do_not_depend_on_the_rounds_also_in_fp8_on_the_wire(backe
         assert 0 < np.abs(ours - theirs).max() < 0.25 * np.abs(theirs).max()
 
 
-@pytest.mark.full
 @pytest.mark.parametrize("check_vma", [True, False])
 def test_fp8_products_in_rounds_under_scan_give_the_bits_of_one_device(backend, check_vma):
     mesh, random = make_mesh(("ep",), AxisType.Auto), np.random.default_rng(0)
