@@ -6,6 +6,7 @@ from jax_ep.layers.balance.placement import place_experts
 from jax_ep.layers.layer import Load
 from jax_ep.layers.moe import moe
 from jax_ep.layers.moe_mlp import moe_mlp
+from jax_ep.layers.routing import route
 from jax_ep.matmul.grouped_matmul import grouped_matmul
 from jax_ep.matmul.quantized import Quantized, dequantize, quantize
 from jax_ep.matmul.row_groups import row_groups
@@ -47,6 +48,7 @@ __all__ = [
     "plan",
     "quantize",
     "rdma_status",
+    "route",
     "row_groups",
     "shutdown",
     "stats",

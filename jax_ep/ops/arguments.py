@@ -1,6 +1,7 @@
 """Checks and conversions that several operations apply to their arguments."""
 
 import math
+import numbers
 import operator
 from typing import Any
 
@@ -49,6 +50,18 @@ def as_integer(name: str, value: Any, *, least: int) -> int:
         raise TypeError(f"{name} must be a Python int, known at trace time; got {value!r}")
     if number < least:
         raise ValueError(f"{name} must be at least {least}; got {number}")
+    return number
+
+
+def as_real(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, known at trace time; got {value!r}")
+    return float(value)
+
+
+def as_finite(name: str, value: Any) -> float:
+    if not math.isfinite(number := as_real(name, value)):
+        raise ValueError(f"{name} must be finite; got {value}")
     return number
 
 
