@@ -1,5 +1,8 @@
 """Expert parallelism for JAX."""
 
+import importlib
+import types
+
 from jax_ep._version import __version__
 from jax_ep.layers.balance.move_experts import move_experts
 from jax_ep.layers.balance.placement import place_experts
@@ -53,3 +56,10 @@ __all__ = [
     "shutdown",
     "stats",
 ]
+
+
+def __getattr__(name: str) -> types.ModuleType:
+    """`jax_ep.nnx` imports Flax, so it waits for its first use."""
+    if name != "nnx":
+        raise AttributeError(f"module 'jax_ep' has no attribute {name!r}")
+    return importlib.import_module("jax_ep.nnx")

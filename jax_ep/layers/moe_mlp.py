@@ -23,7 +23,7 @@ from jax_ep.ops import axes, cargo, splits
 from jax_ep.ops.arguments import FLOAT_TYPES, as_array, as_flag, as_weights
 from jax_ep.ops.plan import as_ids
 
-_SHAPES = {
+SHAPES = {
     "gate": "EHF",
     "up": "EHF",
     "down": "EFH",
@@ -97,7 +97,7 @@ def moe_mlp(
     types: dict[str, Any] = {"wire_dtype": wire_dtype, "compute_dtype": compute_dtype}
     layer = Layer.make(
         functools.partial(mlp.serve, **types),
-        _as_activation(activation, "gate" in params),
+        as_activation(activation, "gate" in params),
         ids,
         experts,
         tokens,
@@ -117,7 +117,7 @@ def moe_mlp(
     adapt = functools.partial(_keep_one_down_bias, features)
     if tokens:
         names = {"E": experts, "H": (), "F": features}
-        specs = {key: splits.spec(*map(names.__getitem__, _SHAPES[key])) for key in arrays}
+        specs = {key: splits.spec(*map(names.__getitem__, SHAPES[key])) for key in arrays}
         specs = {key: quantized.spec_for(arrays[key], spec) for key, spec in specs.items()}
         y, load = layer.on_all_ranks(tokens, (x, ids, weights, arrays), features, specs, adapt)
     else:
@@ -196,8 +196,8 @@ def _check_keys(params: Any) -> None:
         raise TypeError(
             f"params must be a mapping with 'up' and 'down'; got {type(params).__name__}"
         )
-    if unknown := [key for key in params if key not in _SHAPES]:
-        raise ValueError(f"params has the key {unknown[0]!r}, which is none of {list(_SHAPES)}")
+    if unknown := [key for key in params if key not in SHAPES]:
+        raise ValueError(f"params has the key {unknown[0]!r}, which is none of {list(SHAPES)}")
     for key in "up", "down", *["gate"] * ("gate_bias" in params):
         if key not in params:
             raise ValueError(f"params needs the key {key!r}; it has {list(params)}")
@@ -208,10 +208,10 @@ def _as_params(params: Mapping[str, Any], num_experts: int, hidden: int) -> mlp.
     arrays = {key: values_of(factor) for key, factor in factors.items()}
     sizes = {"E": num_experts, "H": hidden, "F": (0, *arrays["up"].shape)[-1]}
     for key in sorted(arrays, key=lambda key: key != "up"):
-        array, wanted = arrays[key], tuple(sizes[letter] for letter in _SHAPES[key])
+        array, wanted = arrays[key], tuple(sizes[letter] for letter in SHAPES[key])
         if array.shape != wanted:
             raise ValueError(
-                f"params[{key!r}] must have shape [{', '.join(_SHAPES[key])}] = {wanted}; got "
+                f"params[{key!r}] must have shape [{', '.join(SHAPES[key])}] = {wanted}; got "
                 f"{array.shape}. Inside shard_map, E is this rank's share of the experts or slots"
             )
         if not jnp.issubdtype(array.dtype, jnp.floating):
@@ -225,7 +225,7 @@ def _as_param(key: str, value: Any) -> quantized.Factor:
     return as_array(f"params[{key!r}]", value)
 
 
-def _as_activation(activation: Any, has_gate: bool) -> Activation:
+def as_activation(activation: Any, has_gate: bool) -> Activation:
     if isinstance(activation, str):
         name = activation.strip().lower()
         if name not in activations.NAMED:
