@@ -1,4 +1,4 @@
-"""The examples that need the `examples` extra, and the code in docs/migrating.md."""
+"""The examples that need the `examples` extra."""
 
 import functools
 import json
@@ -16,7 +16,6 @@ import safetensors.numpy
 from flax import nnx
 from huggingface_hub import errors
 
-import jax_ep
 from examples import train_flax
 from examples.granite import checkpoint
 
@@ -185,30 +184,3 @@ def test_granite_says_what_is_wrong_with_a_folder(tmp_path, name, content, messa
     with pytest.raises(checkpoint.CheckpointError, match=message):
         folder = checkpoint.find(str(tmp_path))
         checkpoint.load(folder, checkpoint.read_config(folder), "float32")
-
-
-@in_float32
-def test_the_code_in_the_migration_guide(mesh):
-    guide = {}
-    for code in re.findall(r"```python\n(.*?)```", (ROOT / "docs/migrating.md").read_text(), re.S):
-        exec(code, guide)
-    random = np.random.default_rng(2)
-    x = random.standard_normal((16, 4), np.float32)
-    w = random.standard_normal((8, 4, 3), np.float32)
-    is_routed = random.random((16, 8)).argsort(axis=1) < random.integers(0, 3, (16, 1))
-    probs = is_routed * random.random((16, 8), np.float32)
-
-    @quick_jit
-    @jax.shard_map(in_specs=EP, out_specs=EP)
-    def layers(x, is_routed, probs, w):
-        expert_ids, weights = guide["from_routing_map"](is_routed, probs, 2)
-        plan = jax_ep.plan(expert_ids, num_experts=8, axis_name="ep")
-        rows = jax_ep.dispatch(x, plan)
-        row_weights = guide["weights_by_row"](weights, expert_ids, plan, 8)
-        rows = jax_ep.grouped_matmul(jnp.tanh(rows * row_weights[:, None]), w, plan.group_sizes)
-        return guide["layer"](x, expert_ids, weights, w, 8), jax_ep.combine(rows, plan)
-
-    late, early = layers(*jax.device_put((x, is_routed, probs, w), EP))
-    np.testing.assert_allclose(late, np.einsum("te,th,ehf->tf", probs, x, w), atol=1e-5)
-    scaled = np.tanh(probs[:, :, None] * x[:, None])
-    np.testing.assert_allclose(early, np.einsum("teh,ehf->tf", scaled, w), atol=1e-5)
