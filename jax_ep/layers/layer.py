@@ -30,13 +30,17 @@ _FEW_TOKENS_PER_RANK, _FEW_TOKENS_PER_GROUP = 256, 4096
 
 
 class Load(NamedTuple):
-    """How a layer's work was spread. For global arrays, over all groups.
+    """How a layer's work was spread, as `return_load=True` returns it.
+
+    Inside `shard_map` it is the same on all ranks of a group. On global arrays the counts are
+    summed over the groups, which costs an all-reduce if there are several.
 
     Attributes:
-        expert_counts: int32 [E]. The entries that were routed to each expert.
+        expert_counts: int32 [E]. The entries that were routed to each expert. They are by expert
+            even with `slots` or `spare_experts`.
         rank_rows: int32 [R]. The rows that each rank served, without padding. They add up to less
             than the entries only if an expert had no slot.
-        rounds: int32 scalar. The rounds that the group, or the one that needed most, took.
+        rounds: int32 scalar. The rounds that the group took, or the group that needed most.
     """
 
     expert_counts: Array

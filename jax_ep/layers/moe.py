@@ -45,33 +45,63 @@ def moe(
 ) -> Any:
     """Returns `y[t] = sum(weights[t, k] * expert(expert_ids[t, k], x[t]) for k in range(K))`.
 
-    It never drops a token: those whose rows do not fit in the capacity are served in further
-    rounds. A token's bits depend only on that token, its routing and the parameters.
-    Keywords that are not described here are those of `plan` and `dispatch`.
+    It is `plan`, `dispatch`, `expert_fn` and `combine`, and takes their keywords. It never drops a
+    token: those that do not fit in the capacity are served in further rounds, as
+    docs/training.md#capacity-and-rounds explains. It has derivatives of every order, in forward and
+    reverse mode, if `expert_fn` has. Under `vmap`, all members of the batch run as many rounds as
+    the one that needs most.
+
+    A token's bits depend only on that token, its routing and the parameters. Other tokens, padding,
+    the capacity and, within one NVLink domain, the rank that it comes from do not change them.
+    `spare_experts` and `slots` may change the rounding. `expert_fn` must have that property too:
+    `grouped_matmul` has it, but an ordinary matmul may be tuned differently for each capacity. If
+    the experts' width is split over more than two devices, XLA adds their terms, in an order that
+    can depend on the token's position.
+
+    These rules apply to `expert_fn`:
+
+    - It must act on each row alone, because an expert's rows may be spread over several rounds. It
+      may change their width and dtype. It should read the capacity from `len(rows)`.
+    - It also sees padding and tail rows, which are zeros with zero cotangents. It and its
+      derivative must be finite there, so give a norm its epsilon. With `zero_tail=False` the tail
+      is unspecified.
+    - It may close over arrays that all experts share, and they get gradients. Callbacks in it run
+      in every round, and again when a round is recomputed.
+    - Inside `shard_map` it may use collectives, such as a `psum` over a tensor axis.
+    - On global arrays it runs in a `shard_map` over the token axes. Along other axes its arguments
+      are still global, so weights that are split over a tensor axis need no collective of yours,
+      though `grouped_matmul` needs that axis to be Explicit.
+    - With `spare_experts` it is called a second time, with the borrowed parameters and rows, so it
+      must take the number of experts from its arguments. An unused spare slot holds zeros and has
+      no rows.
 
     Args:
         x: An array, or a pytree of them, with the leading dimensions of `expert_ids` and any more.
-        expert_ids: Integers [..., K]. An id outside [0, num_experts) routes nowhere.
+        expert_ids: Integers [..., K], with one or more leading dimensions. An id outside [0, E)
+            routes nowhere.
         weights: Floats [..., K], or None for ones.
         expert_fn: `(params, rows, group_sizes) -> rows`, for one rank's experts, even if the
-            arguments of `moe` are global. It must act on each row alone, and be finite, with a
-            finite derivative, on a row of zeros.
-        params: A pytree of arrays that lead with the expert dimension: E / R inside a
-            `shard_map` over `axis_name`, and otherwise E.
-        capacity: Rows per rank and round. It is raised to hold one token from each rank, and
-            lowered to the worst case.
+            arguments of `moe` are global.
+        params: A pytree of arrays of any dtype. Each leads with the expert dimension, which is
+            E / R inside a `shard_map` over `axis_name`, and otherwise E.
+        capacity: Rows per rank and round. It is lowered to the worst case, and raised to hold one
+            token from each rank: with P rows of padding at worst, to `P + max(R * K, P / 2)`.
         capacity_factor: Instead of `capacity`, as in `plan`. The default is 1.25.
         token_axes: As in `plan`, or a `PartitionSpec` of the leading dimensions. By default, Auto
-            axes are guessed from their places in the mesh and their names. Global tokens need not
-            divide among the devices.
-        return_load: Return `(y, load)`, with a `jax_ep.Load`.
-        precise_gradients: With False, 16-bit gradients are rounded after every round, which saves
-            the memory of one copy of them.
+            axes are guessed as in docs/training.md#meshes. Global tokens are flattened on each
+            device. If they do not divide among the devices they are padded, which may move them.
+        return_load: Returns `(y, load)`, with a `Load`.
+        precise_gradients: Whether 16-bit gradients carry their rounding error from round to round.
+            That takes one more copy of the gradients of `x` and `params`, or two if more than 1024
+            rounds are possible. With `False` they are rounded after every round.
         spare_experts: How many experts each rank may borrow, in this call, from busier ranks of its
-            NVLink domain. `expert_fn` is then also called with their `params`, rows and sizes.
+            NVLink domain. Parameters travel in their own dtype, which must have 1 to 8 bytes.
+            `moe`, unlike `moe_mlp`, gathers them along any mesh axis that is left to the compiler.
         max_imbalance: Ranks borrow if the busiest has more than so many times their mean of rows.
-        slots: Integers [num_slots], whole on every rank, as from `place_experts`. `params` then
-            lead with slots, and an expert's entries are shared among those that hold it.
+        slots: Integers [num_slots], whole on every rank, as from `place_experts`: the expert in
+            each slot, or -1. `params` then lead with slots, and E need not be a multiple of R. An
+            expert without a slot is a `ValueError`. If `slots` is traced, that expert's entries
+            add zero instead.
 
     Returns:
         The leading dimensions, with the dtype and the other dimensions of `expert_fn`'s result.

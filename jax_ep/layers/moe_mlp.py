@@ -60,31 +60,59 @@ def moe_mlp(
 ) -> Any:
     """`moe` with experts `act(x @ gate + gate_bias, x @ up + up_bias) @ down + down_bias`.
 
-    Its backward pass keeps only the preactivations and the plan. It has first derivatives, in
-    reverse mode. With few tokens it has room for the worst case by default, and plans and
-    dispatches in one exchange. Keywords that are not described here are those of `moe`.
+    Keywords that are not described here are those of `moe`. It has first derivatives, in reverse
+    mode. Its backward pass keeps only the preactivations and the plan, and dispatches `x` again. A
+    NaN or an Inf in a token harms only that token and its experts' gradients.
+
+    | `activation` | function |
+    |---|---|
+    | `"swiglu"` | `silu(gate) * up` |
+    | `"geglu"` | `gelu(gate, approximate=True) * up` |
+    | `"swiglu_oai"` | `g * sigmoid(1.702 * g) * (clip(up, -7, 7) + 1)`, with `g = min(gate, 7)` |
+    | `"gelu"` | `gelu(up, approximate=True)`, with no gate |
+    | `"relu2"` | `relu(up) ** 2`, with no gate |
+
+    With at most 256 tokens a rank and 4096 in the group, the default capacity is the worst case, so
+    there is one round. With at most 256 tokens a rank and that capacity, which a larger group can
+    ask for with `capacity_factor=R`, it plans and dispatches in one exchange, unless the compiler
+    has a mesh axis of its own. It always uses `combine`, because across domains
+    `low_latency_combine` rounds differently, and a token's bits would depend on the batch size.
+
+    With `compute_dtype=jnp.float8_e4m3fn`, both passes send and multiply in FP8, with float32 sums:
+
+    - Tokens travel by `dispatch_fp8`, and are multiplied as they arrive.
+    - Each pass quantises float matrices from their own dtype, as `quantize(w, (128, 128))` does.
+    - The activation is computed in float32 from projections in the dtype of `x`, and is quantised
+      in blocks of 1 x 128.
+    - The gradients of the result and of the projections are quantised in blocks of 1 x 128 without
+      the floor of 1e-4, so that tiny gradients survive. The result's gradient travels in FP8.
+    - The matrices' gradients are products in the dtype of `x`, which can use the Hopper kernels.
+      They pass straight through the quantisation.
+    - Biases and combine stay in the dtype of `x`.
 
     Args:
-        x: bfloat16, float16 or float32 [..., H].
+        x: bfloat16, float16 or float32 [..., H]. Each device needs all of H.
         expert_ids: Integers [..., K].
         weights: Floats [..., K], or None for ones.
-        params: `"up"` [E, H, F] and `"down"` [E, F, H], and any of `"gate"` [E, H, F],
-            `"gate_bias"` and `"up_bias"` [E, F], and `"down_bias"` [E, H]. They are cast to the
-            dtype of `x`. Inside a `shard_map` over `axis_name`, E is this rank's share. Any
-            matrix may be `Quantized` in blocks of 128 x 128, and then gets no gradient.
-        activation: "swiglu", "geglu" or "swiglu_oai" with a gate, and "gelu" or "relu2" without.
-            Or an elementwise function of `(gate, up)` or of `(up)`, which is not fused.
-        compute_dtype: With `jnp.float8_e4m3fn`, both passes send and multiply in FP8, with float32
-            sums. Float matrices are quantised, and their gradients pass straight through. The
-            default is the dtype of `x`.
+        params: A mapping with `"up"` [E, H, F] and `"down"` [E, F, H], and any of `"gate"`
+            [E, H, F], `"gate_bias"` and `"up_bias"` [E, F], and `"down_bias"` [E, H]. They are cast
+            to the dtype of `x`, and each gradient has its parameter's dtype. Inside a `shard_map`
+            over `axis_name`, E is this rank's share. Any matrix may be `Quantized` in blocks of
+            128 x 128, and its gradient is then zero.
+        activation: A name from the table above, which on Hopper is fused into the products. Or an
+            elementwise function of `(gate, up)` or of `(up)` in float32, which is not fused, and
+            gets no gradient for what it closes over.
+        compute_dtype: `jnp.float8_e4m3fn`, or by default the dtype of `x`.
         zero_tail: Has no effect, since nothing reads the tail.
-        feature_axes: The mesh axes that split F, over which the result is summed. For global
-            arrays they are by default the Explicit axes in the type of `"up"`, and the Auto axes
-            with names such as "tensor" or "model". Inside `shard_map` there are none by default.
-            In FP8, each device's share of F must be a multiple of 128.
+        feature_axes: The mesh axes that split F. The devices' results are summed, and `down_bias`
+            is added once. For global arrays the default is the Explicit axes in the type of
+            `"up"`, and the Auto axes with names such as "tensor" or "model". Inside `shard_map`,
+            name the axis if you have split F. In FP8, each device's share of F must be a multiple
+            of 128: otherwise axes that you name are a `ValueError`, and along others the matrices
+            are gathered.
 
     Returns:
-        An array like `x`, or with `return_load` a pair of that and a `jax_ep.Load`.
+        An array like `x`, or with `return_load` a pair of that and a `Load`.
     """
     experts, ids = axes.expert_axes(axis_name), as_ids(expert_ids, any_leading=True)
     x = _as_tokens(x, ids.shape[:-1])

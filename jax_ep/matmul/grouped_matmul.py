@@ -30,23 +30,46 @@ def grouped_matmul(
 ) -> Array:
     """Multiplies each group of consecutive rows by its own matrix, as `lax.ragged_dot` does.
 
+    It works under `jit`, `grad` to any order, `jvp`, `vmap`, `checkpoint` and `shard_map`.
+    docs/grouped-matmul.md says which code runs on each device.
+
+    A NaN in the tail or in another group reaches no value or gradient, and empty groups get zero
+    gradients. On one kind of device, a row's result and gradient have the same bits wherever the
+    row lies, whatever M and the other rows are. With cuDNN and on TPUs, both promises are up to
+    those libraries, and are untested.
+
+    Sums are taken in at least float32. That includes the gradient of `bias`, which is added up in a
+    fixed order. `bias` is added before the result is rounded, and each gradient has its argument's
+    dtype. With a `Quantized` factor, the product is taken in float32 whatever JAX's default matmul
+    precision is, and a float factor is not rounded.
+
+    An Explicit axis that shards F, or H in both arrays, stays sharded unless it cuts the blocks of
+    a `Quantized` factor. With H sharded, each device rounds its partial sum, and `bias` is added
+    once, to their total. If you split H in your own `shard_map`, pass `bias` on one shard and zeros
+    on the others. On any other axis that is not manual, the kernels gather their operands and
+    repeat the work, with a `FallbackWarning` if it is Auto.
+
     Args:
-        rows: [M, H]. Rows past `sum(group_sizes)` may hold anything, and give zeros. It may be
-            `Quantized` in blocks of 1 x 128, and then gets no gradient.
-        w: [G, H, F], a matrix for each group. Likewise, it may be `Quantized` in blocks of
+        rows: Floats [M, H]. Rows past `sum(group_sizes)`, the tail, may hold anything, and give
+            zeros. It may be `Quantized` in blocks of 1 x 128, and its gradient is then zero.
+        w: Floats [G, H, F], a matrix for each group. Likewise, it may be `Quantized` in blocks of
             128 x 128.
         group_sizes: [G] integers. A negative size counts as 0, and groups stop at row M.
-        bias: [G, F], added to each row of its group and not to the tail.
-        preferred_element_type: the result's dtype. With float32 the sums are not rounded.
-        axis_name: outside `shard_map`, the mesh axis or tuple of axes over which the arrays are
+        bias: [G, F], added to each row of its group and not to the tail. Its dtype does not affect
+            the result's.
+        preferred_element_type: The result's dtype. With float32 the sums are not rounded.
+        axis_name: Outside `shard_map`, the mesh axis or tuple of axes over which the arrays are
             split on their first dimension. Each shard of `rows` then has its own groups and tail,
-            as `dispatch` returns them. Axes of an enclosing `shard_map` are split already.
-        zero_tail: False leaves the tail unspecified, in the result and in the gradient of `rows`,
+            as `dispatch` returns them. Without it the rows count as one block, which is an error
+            if their Explicit type shows them sharded, but cannot be detected on Auto axes. Axes of
+            an enclosing `shard_map` are split already.
+        zero_tail: `False` leaves the tail unspecified, in the result and in the gradient of `rows`,
             which saves writing it.
 
     Returns:
         [M, F]. By default its dtype is the narrowest of 16 bits or more that holds those of `rows`
-        and `w`, but float16 with bfloat16 gives bfloat16. A row's bits depend on no other row.
+        and `w`. Two 8-bit or `Quantized` factors give bfloat16, and one `Quantized` factor gives
+        the other's dtype. float16 with bfloat16 gives bfloat16, to which the former is rounded.
     """
     factors = [
         quantized.as_factor("rows", rows, quantized.ROW_BLOCK),

@@ -24,10 +24,11 @@ ROW_BLOCK, WEIGHT_BLOCK = (1, FP8_GROUP), (FP8_GROUP, FP8_GROUP)
 
 
 class Quantized(NamedTuple):
-    """An array whose elements are `values` times the scale of their block.
+    """A named tuple for an array whose elements are `values` times the scale of their block.
 
     Blocks lie on the last two dimensions, where the last of each may be short. They are 1 x 128 for
-    rows and 128 x 128 for weights.
+    rows and 128 x 128 for weights. A plain pair of JAX or NumPy arrays, such as that from
+    `dispatch_fp8`, is accepted wherever a `Quantized` is.
 
     Attributes:
         values: 8-bit floats [..., M, N].
@@ -47,13 +48,22 @@ def quantize(
 ) -> Quantized:
     """Rounds to float8_e4m3fn, with a float32 scale for each block. The gradient is zero.
 
-    A block's scale is its largest magnitude / 448. A block with an Inf or a NaN becomes NaN.
+    A block's scale is its largest magnitude / 448. A block of zeros stays zero, and a block with an
+    Inf or a NaN becomes NaN throughout.
+
+    Like `dequantize`, it keeps the array's sharding. Scales are split as their values are, provided
+    that each device holds whole blocks. Where an Explicit axis cuts blocks, the values are gathered
+    along it while they are worked on, and the scales are not split.
 
     Args:
         array: Floats [..., M, N].
         block: `(128, 128)` for weights, or `(1, 128)` for rows. Rows get the bits of
-            `dispatch_fp8`, which takes the largest magnitude to be at least 1e-4.
-        power_of_two_scales: Round scales up to a power of two, as UE8M0 needs.
+            `dispatch_fp8`, which takes the largest magnitude to be at least 1e-4. For weights that
+            floor is about 5e-36, so that small ones keep their precision.
+        power_of_two_scales: Rounds the scales up to a power of two, as UE8M0 needs.
+
+    Returns:
+        A `Quantized`, with scales [..., ceil(M / block[0]), ceil(N / 128)].
     """
     array, block = as_array("array", array), _as_block(block)
     if not jnp.issubdtype(array.dtype, jnp.floating):

@@ -19,10 +19,13 @@ def row_groups(
 ) -> Array:
     """Each row's group, as `grouped_matmul` divides the rows.
 
+    For example, sizes of [2, 0, 1] and 5 rows give [0, 0, 2, -1, -1]. Use it to apply an expert's
+    own scale or norm. An index of -1 reads the last group, so mask the tail with `jnp.where`.
+
     Args:
         group_sizes: [G] integers. A negative size counts as 0, and groups stop at the last row.
         num_rows: `len(rows)`, which on global arrays counts the rows of all shards.
-        axis_name: outside `shard_map`, the mesh axis or tuple of axes that split the rows and
+        axis_name: Outside `shard_map`, the mesh axis or tuple of axes that split the rows and
             `group_sizes`. Each shard then has its own groups and tail.
 
     Returns:

@@ -1,6 +1,7 @@
 """The grouped products as `lax.ragged_dot_general`, where XLA has a kernel for it.
 
-Elsewhere XLA multiplies every row by every matrix, which is far slower than our loops.
+Elsewhere XLA multiplies every row by every matrix, which is far slower than our loops. So one small
+product of each kind is compiled first, once in each process, to see what XLA does with it.
 """
 
 import functools

@@ -28,12 +28,19 @@ def combine(
 ) -> Array:
     """Returns `y[t] = sum(weights[t, k] * rows[row of (t, k)] for k in range(K))` on t's rank.
 
-    Sums are taken in float32, in a fixed order. Padding rows, tail rows and the weights of
-    unrouted or dropped entries are ignored, whatever they hold.
+    Padding rows, tail rows and the weights of unrouted or dropped entries are ignored, even NaNs.
+
+    Sums are taken in float32 in a fixed order, and each rank's partial sum is rounded to the dtype
+    of `rows`. In float16, a partial sum can therefore overflow where the total would not. Within an
+    NVLink domain, the bits do not depend on which rank a token comes from.
+
+    The `xla` backend adds the partial sums in the order of the ranks. The `cuda` backend adds them
+    in the order of the token's entries, and rounds another domain's sum once more. Their results
+    usually differ in the last place at most, but by more where large terms cancel.
 
     Args:
         rows: bfloat16, float16 or float32 [plan.capacity, ...], in the order of `dispatch`.
-        plan: From `jax_ep.plan`.
+        plan: From `plan` or `low_latency_dispatch`.
         weights: Floats [T, K], or None for ones.
         zero_tail: As in `dispatch`, for the gradient with respect to `rows`.
 

@@ -27,16 +27,18 @@ def dispatch(
     """Sends tokens to their experts' ranks, bit for bit unless `wire_dtype` is given.
 
     Args:
-        x: An array [T, ...] of any dtype of 1 to 8 bytes, or a pytree of them.
-        plan: From `jax_ep.plan`.
-        wire_dtype: With `jnp.float8_e4m3fn`, tokens travel as in `dispatch_fp8` and arrive in
-            their own dtype. The gradient passes straight through.
-        zero_tail: Whether to zero the rows past `sum(plan.group_sizes)`. If False they are
-            unspecified, and may hold NaNs.
+        x: An array [T, ...] of any dtype of 1 to 8 bytes, or a pytree of them. Up to 8 leaves
+            travel in one launch.
+        plan: From `plan` or `low_latency_dispatch`.
+        wire_dtype: With `jnp.float8_e4m3fn`, each leaf's tokens travel as in `dispatch_fp8`, with
+            their trailing dimensions flattened, and arrive in their own dtype. The gradient passes
+            straight through.
+        zero_tail: Whether to zero the rows past `sum(plan.group_sizes)`. `False` saves writing
+            them. They are then unspecified, and may hold NaNs.
 
     Returns:
-        The same with `plan.capacity` leading rows, grouped by local expert. Padding rows are zero.
-        With a plan of global arrays, every rank's rows, end to end.
+        `x` with `plan.capacity` leading rows, grouped by local expert. Padding rows are zero bytes.
+        With a plan of global arrays, the result holds every rank's rows, end to end.
     """
     return _dispatch(x, plan, choose_encoding(wire_dtype), zero_tail)
 
@@ -46,18 +48,29 @@ def dispatch_fp8(
 ) -> tuple[Array, Array]:
     """Quantises tokens at their source, and dispatches them. It has no gradient.
 
-    Each group of 128 channels has the scale `max(largest magnitude, 1e-4) / 448`. The last group
-    may be short. A group with an Inf or a NaN becomes NaN throughout.
+    Each group of 128 channels, of which the last may be short, is quantised as follows, with every
+    step rounded to nearest:
+
+        scale = max(largest magnitude, 1e-4) / 448
+        row = float8(x * (1 / scale))
+
+    A group with an Inf or a NaN becomes NaN in every value and in its scale. Both backends give the
+    same bits.
 
     Args:
         x: bfloat16, float16 or float32 [T, H].
-        plan: From `jax_ep.plan`.
-        power_of_two_scales: Round scales up to a power of two, as UE8M0 needs.
+        plan: From `plan` or `low_latency_dispatch`.
+        power_of_two_scales: Rounds the scales up to a power of two, as UE8M0 needs. They are still
+            stored as float32. A value near its dtype's largest can then round up beyond it.
         zero_tail: As in `dispatch`.
 
     Returns:
         Rows in float8_e4m3fn [capacity, H], and scales in float32 [capacity, ceil(H / 128)]. A
         value is about its row's element times its group's scale.
+
+    Raises:
+        TypeError: It was differentiated with respect to `x`. Use `dispatch` with `wire_dtype`, or
+            apply `stop_gradient` to `x` and not to the results.
     """
     encoding = choose_encoding(fp8=True, power_of_two_scales=power_of_two_scales)
     return _dispatch(x, plan, encoding, zero_tail)

@@ -48,15 +48,20 @@ def low_latency_dispatch(
     token_axes: Hashable | tuple[Hashable, ...] | None = None,
     hidden_axes: Hashable | tuple[Hashable, ...] | None = None,
 ) -> tuple[Any, Plan]:
-    """`plan` and then `dispatch`, in one launch and one exchange. It takes their keywords.
+    """Does `plan` and then `dispatch`, in one launch and one exchange.
+
+    It takes the keywords of `plan`, `dispatch` and `dispatch_fp8`, and has their gradients. It
+    needs room in the workspace for all of its tokens at once. Across NVLink domains it sends to
+    each rank directly, which saves a hop and costs more bytes and workspace.
 
     Args:
         x: As in `dispatch`.
         expert_ids: As in `plan`.
-        fp8: Do `dispatch_fp8` instead, and return its pair as the rows.
+        fp8: Does `dispatch_fp8` instead, and returns its pair as the rows.
 
     Returns:
-        The rows and the plan, with the same bits as from the separate calls.
+        `(rows, plan)`, with the same bits as from the separate calls. Either plan works in the
+        calls of the other family.
     """
     experts, ids = axes.expert_axes(axis_name), as_ids(expert_ids)
     encoding = choose_encoding(wire_dtype, fp8, power_of_two_scales)

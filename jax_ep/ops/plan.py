@@ -31,14 +31,21 @@ _INT32_MAX = 2**31 - 1
 class Plan:
     """One rank's routing: a pytree that serves any number of calls, in any order.
 
+    To return a field from `shard_map`, give it a leading axis: `plan.num_dropped[None]` with
+    `out_specs=P("ep")` is an array [R]. For a whole plan, use
+    `jax.tree.map(lambda a: a[None], plan)` on the way out, and `a[0]` on the way back in.
+
     A plan of global arrays holds all ranks' sizes and counts, end to end, and the totals of their
-    two counters.
+    two counters. A plan works only on the side of `shard_map` on which it was made, and on a mesh
+    whose axes have the sizes that they had then.
 
     Attributes:
-        group_sizes: int32 [E / R]. Rows per local expert, padding included.
+        group_sizes: int32 [E / R]. Rows per local expert, padding included. Their sum is at most
+            `capacity`, and the rows past it are called the tail.
         expert_counts: int32 [E / R]. Real rows kept per local expert.
         num_dropped: int32 scalar. Rows that this rank had no room for.
         num_invalid: int32 scalar. This rank's ids that are neither -1 nor in [0, E).
+        capacity: A Python int. The number of rows that `dispatch` returns on each rank.
     """
 
     _owners: Array
@@ -71,24 +78,36 @@ def plan(
     """Plans the exchange of one layer's tokens.
 
     Inside a `shard_map` over `axis_name`, arrays are one rank's. Elsewhere they are global, and
-    split over the mesh of `jax.set_mesh`.
+    split over the mesh of `jax.set_mesh`. `help(jax_ep.ops)` has the rules that all calls share.
 
-    A rank's rows are ordered by (expert, source rank, token, k).
+    A rank's rows are ordered by (expert, source rank, token, k). Rows whose position would be
+    `capacity` or more are dropped, and add exactly zero to every value and gradient.
 
     Args:
-        expert_ids: Integers [T, K]. -1 routes nowhere; so does any other id outside
-            [0, num_experts), which is counted in `num_invalid`.
-        num_experts: E, a multiple of the number of ranks R. Rank r owns the r-th E / R experts.
-        axis_name: The mesh axis, or tuple of axes, over which the experts are spread.
-        capacity: Rows per rank, rounded up to `alignment`. Rows that do not fit are dropped. By
-            default the worst case, so that none are.
-        capacity_factor: Instead of `capacity`: ceil(factor * T * K) rows, plus room for padding.
-        alignment: Each expert's rows are padded with zeros to a multiple of this.
-        backend: "cuda" for our kernels, "xla" for plain collectives, or "auto".
-        token_axes: For global arrays, the mesh axes that split the tokens. `axis_name` is always
-            among them. By default, so are the Explicit axes in the type of `expert_ids`.
-        hidden_axes: For global arrays, the Auto axes that split the last dimension of tokens and
-            rows. Explicit axes are read from each array's type.
+        expert_ids: [T, K], of any integer dtype. -1 routes nowhere. So does any other id outside
+            [0, E), which is counted in `num_invalid`. An expert that one token names twice gets
+            two rows.
+        num_experts: E, a multiple of R. Rank r, which is `lax.axis_index(axis_name)`, owns experts
+            `r * E / R` to `(r + 1) * E / R - 1`.
+        axis_name: The mesh axis, or tuple of axes, over which the experts are spread, in any device
+            order. The mesh's other axes form independent groups.
+        capacity: Rows per rank, rounded up to `alignment`. The default is the worst case,
+            `R * T * K` plus padding, so that nothing is dropped.
+        capacity_factor: Instead of `capacity`: `ceil(factor * T * K)` rows, plus `alignment - 1`
+            for each local expert.
+        alignment: Each expert's rows are padded at their end, with zeros, to a multiple of this. An
+            empty group stays empty.
+        backend: `"cuda"` for our kernels, `"xla"` for plain collectives, or `"auto"`.
+        token_axes: For global arrays, the mesh axes that split the first dimension of `x`,
+            `expert_ids`, `weights` and the result. `axis_name` is appended if it is missing. The
+            default is the Explicit axes of `expert_ids`, or of `x` if the call has it and it is
+            split further.
+        hidden_axes: For global arrays, the mesh axes that split the last dimension of tokens and
+            rows, in each array where they divide it. Explicit axes on any dimension but the first
+            stay where they are without being named.
+
+    Returns:
+        A `Plan`.
     """
     experts, ids = axes.expert_axes(axis_name), as_ids(expert_ids)
     split = splits.choose(experts, ids, token_axes, hidden_axes)

@@ -45,12 +45,15 @@ def _rdma_setting(read: Callable[[object], object], is_shared: bool = False, **o
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Config:
-    """Settings for `initialize`. Up to `ibgda`, they must be the same on all processes.
+    """Settings for `initialize`, as a frozen dataclass. docs/settings.md has their table.
 
     A field that is not given is read from `JAX_EP_<FIELD>` when the Config is made. Failing that,
-    or for `"auto"`, it is read from NVSHMEM's variable for it, or else takes its default. Fields
-    accept the same text as the variables. Those from `qps_per_peer` on apply between hosts, where
-    `nic`, `traffic_class`, `service_level` and `gid_index` follow NCCL's settings by default.
+    or for `"auto"` or an empty value, it is read from NVSHMEM's variable for it, or else takes its
+    default. Fields accept the same text as the variables.
+
+    The fields up to `ibgda` must be the same on all processes. Those from `qps_per_peer` on apply
+    between hosts, where `nic`, `traffic_class`, `service_level` and `gid_index` follow NCCL's
+    settings by default.
 
     Attributes:
         workspace_bytes: GPU memory that each process sets aside for its peers, outside XLA's pool.

@@ -11,7 +11,10 @@ class CommunicationError(RuntimeError):
 
 
 class FallbackWarning(UserWarning):
-    """`backend="auto"` or `grouped_matmul` could not use its kernels on an NVIDIA GPU, and why."""
+    """`backend="auto"` or `grouped_matmul` could not use its kernels on an NVIDIA GPU, and why.
+
+    The layers also give it when they have to guess whether an Auto axis splits the tokens.
+    """
 
 
 class SetupWarning(UserWarning):

@@ -43,7 +43,9 @@ def get_rdma_gbs(
     """The GB/s of RDMA bandwidth that each GPU of this host can count on. 0.0 with no active NIC.
 
     Each GPU gets its nearest NIC, GPUs that share one divide its rate, and the smallest share is
-    returned. What could not be read is logged as a warning by the logger `jax_ep`.
+    returned. That is a link rate, and PCIe or the fabric may allow less. It reads no settings, and
+    if it finds no GPU it assumes one. What could not be read is logged as a warning by the logger
+    `jax_ep`.
 
     Args:
         nic_name: Gives instead the share of a GPU on this NIC, if all NICs like it are in use.
@@ -83,7 +85,15 @@ def prepare(plan: RdmaPlan, library: nvshmem.Library) -> None:
 
 
 def install_hook(plan: RdmaPlan, library: nvshmem.Library) -> list[Finding]:
-    """Does so if the plan wants it. Returns why it could not."""
+    """Does so if the plan wants it. Returns why it could not.
+
+    The hook overwrites the one pointer through which the IBGDA plugin calls libmlx5's
+    `mlx5dv_devx_obj_modify`. It edits a copy of a firmware command, and only an INIT2RTR of 272
+    bytes with a source port of 49152 or more, which leaves InfiniBand and RoCE v1 alone. If the NIC
+    refuses the new port, it sends the original. For `lag_affinity` it follows each such QP's
+    RTR2RTS with an RTS2RTS. `auto` gives each local rank an aligned block of ports, because an
+    aligned run of 2^k ports splits evenly under all but one in 2^k XOR-linear hashes.
+    """
     if not plan.wants_hook:
         return []
     try:
@@ -121,10 +131,16 @@ def network_sms() -> int | None:
 def rdma_status() -> dict[str, Any] | None:
     """How this process uses RDMA. None unless `initialize` has connected hosts through NICs.
 
-    The keys are `nic`, `rdma_gbs`, `qps_per_peer`, `ibgda_started`, `notes`, which say what was
-    taken from NCCL's or the host's settings and which ports stay idle, and `hooked_qps`. That is
-    None without the hook, and otherwise counts the QPs that are `ready`, `rewritten` with a UDP
-    port of their own and `pinned`, and the `rewrites_refused` and `pins_refused` by the firmware.
+    Keys:
+        nic: This process's NIC.
+        rdma_gbs: Its share of that NIC, in GB/s.
+        qps_per_peer: The count on which all processes agreed.
+        ibgda_started: Whether the GPU writes the NIC's requests. Without `PeerMappingOverride`, a
+            CPU thread still rings the NIC's doorbell, and `initialize` warns of that.
+        notes: What was taken from NCCL's or the host's settings, and which ports stay idle.
+        hooked_qps: None without the hook of docs/networking.md#a-udp-port-for-each-qp. Otherwise it
+            counts the QPs that are `ready`, `rewritten` with a UDP port of their own and `pinned`,
+            and the `rewrites_refused` and `pins_refused` by the firmware.
     """
     if _prepared is None:
         return None

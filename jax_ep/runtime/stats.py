@@ -17,15 +17,19 @@ _baseline = (0, np.zeros(0, np.int64))
 class Stats:
     """Totals for one process, over its exchanges with other ranks.
 
-    If it drives several GPUs they are summed, and [processes] means the GPUs of `jax.devices()`.
+    Only the kernels count, and only in groups of several ranks. A wait is counted in steps of 32
+    polls, so one of a few microseconds does not show. If the process drives several GPUs, their
+    totals are summed, and [processes] means the GPUs of `jax.devices()`.
 
     Attributes:
-        is_recorded: False if the kernels are not connected, as on CPU. Everything is then zero.
+        is_recorded: False until the kernels have connected several GPUs, and so always on CPU. The
+            other fields are then zero or empty.
         wait_s: [processes]. How long this rank's kernels waited for each process.
         late_s: [processes]. The part of that before the process had begun the operation. A rank
             that holds the others up stands out here, and a slow link only in `wait_s`.
         expert_tokens: [experts]. Tokens routed to each expert of this rank, dropped ones included,
-            over all plans. Other ranks' experts have 0.
+            over all plans. Other ranks' experts have 0, so sum over the processes. A layer that
+            balances its load counts by slot, with each rank's spare slots last.
         network_messages: Puts and flags sent to other NVLink domains.
         network_row_bytes: Their payload.
         network_table_bytes: Their routing tables, weights and weight gradients.

@@ -2,6 +2,10 @@
 
 The ranks tell each other their counts, and from those all work out the same loans. The layer is
 then planned as if each rank had its own experts, and after them its spare ones.
+
+The emptiest rank that has a free slot borrows the hottest expert of the fullest rank, with the rows
+that bring it up to the mean. That repeats until the busiest rank is within 1% of the mean, or no
+slot is free. The backward pass sends the copies' gradients home, and adds them in a fixed order.
 """
 
 import dataclasses

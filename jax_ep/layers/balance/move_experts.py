@@ -30,7 +30,13 @@ def move_experts(
     """Puts a copy of expert `slots[i]` in slot i, and zeros where that is -1.
 
     A rank copies from its own experts if it can, and otherwise from its NVLink domain if it can.
-    The gradient of an expert is the sum of those of its copies.
+    The temporary memory is about twice one rank's slots. The gradient of an expert is the sum of
+    those of its copies. An expert that cannot be found is a `ValueError`, but if the slots are
+    traced, its slot holds zeros.
+
+    Outside `shard_map`, Explicit axes on the other dimensions stay as they are, and arrays are
+    gathered along other Auto axes. Experts that do not divide among the ranks are first gathered
+    along any axis that splits them.
 
     Args:
         params: A pytree of arrays that lead with all E experts, or with the slots of `previous`.
@@ -41,7 +47,7 @@ def move_experts(
         backend: As in `plan`.
 
     Returns:
-        The same with `num_slots` leading, split over `axis_name`.
+        `params` with `num_slots` leading, split over `axis_name`.
     """
     experts = axes.expert_axes(axis_name)
     num_ranks, split = axes.count_devices(experts), splits.arrange(experts, (), None, None)

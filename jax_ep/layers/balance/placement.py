@@ -50,17 +50,21 @@ def place_experts(
     Args:
         loads: [E] integers or floats, such as `Load.expert_counts`. All zeros count as equal loads.
         num_ranks: R.
-        num_slots: Of all ranks together: a multiple of R, and at least E.
-        ranks_per_domain: How many consecutive ranks share an NVLink domain; by default, all.
+        num_slots: The slots of all ranks together: a multiple of R, and at least E.
+        ranks_per_domain: How many consecutive ranks share an NVLink domain, by default all of them.
             An expert's slots are spread over the domains as evenly as the balance allows.
         previous: [num_slots], the slots in use. Nothing moves while every expert has a live slot
             and the busiest rank is within 5% of a fresh placement's. Otherwise few experts move,
             preferably within a domain, and one that stays on its rank stays in its slot.
-        live: bool [R]. The other ranks' slots are left empty.
+        live: bool [R]. The other ranks' slots are left empty. That does not make a job survive a
+            dead rank.
 
     Returns:
         int32 [num_slots]: the expert in each slot, or -1. Rank r has slots `r * num_slots / R` and
         on. It is a NumPy array unless an argument is traced.
+
+    Raises:
+        ValueError: The slots are too few, or a load is negative or not finite.
     """
     num_ranks = as_integer("num_ranks", num_ranks, least=1)
     num_slots = as_integer("num_slots", num_slots, least=1)

@@ -1,4 +1,9 @@
-"""`slots`: checks a placement, and shares each expert's entries among its copies."""
+"""`slots`: checks a placement, and shares each expert's entries among its copies.
+
+A rank deals its entries for an expert to that expert's slots in turn, with no exchange. In one
+NVLink domain, the slots' shares then differ by at most one entry for each rank. Across domains, a
+slot takes as much of its share as it can from its own domain.
+"""
 
 from typing import Any
 
