@@ -1,4 +1,4 @@
-"""Draws the charts, most from the pages' tables. Needs matplotlib: python docs/chart.py"""
+"""Draws the charts, most from benchmarks.md. Needs matplotlib: python docs/chart.py"""
 
 import pathlib
 import re
@@ -22,9 +22,9 @@ STYLE: Any = {
 Table = dict[str, list[float]]
 
 
-def read_table(heading: str, page: str = "benchmarks.md") -> Table:
+def read_table(heading: str) -> Table:
     """The first table under a heading: each row's label, and its cells' first numbers."""
-    section = (DOCS / page).read_text().split(f"\n## {heading}\n")[1]
+    section = (DOCS / "benchmarks.md").read_text().split(f"\n## {heading}\n")[1]
     lines = re.findall(r"(?:^\|.*\n)+", section, re.MULTILINE)[0].splitlines()
     rows = (line.strip("|").split("|") for line in lines if "---" not in line)
     return {label.strip(): list(map(_read_number, cells)) for label, *cells in rows}
@@ -86,7 +86,7 @@ def draw_sms() -> Any:
 
 
 def draw_loss() -> Any:
-    table = read_table("Accuracy", "fp8.md")
+    table = read_table("FP8 accuracy")
     figure, axes = pyplot.subplots(figsize=(5, 3.2), layout="tight")
     axes.semilogy(table["step"], table["bfloat16"], color=THEIRS, linewidth=4, label="bfloat16")
     axes.semilogy(table["step"], table["FP8"], "o--", color=OURS, markersize=4, label="FP8")
