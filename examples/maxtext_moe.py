@@ -140,7 +140,7 @@ class RoutedMoE(moe.RoutedMoE):
                 params,
                 num_experts=self.num_experts,
                 axis_name=self._expert_parallelism_name,
-                activation=FUSED_ACTIVATIONS.get(kind, self.apply_ffn_activation),
+                activation=FUSED_ACTIVATIONS.get(kind) or self.apply_ffn_activation,
                 token_axes=tokens,
                 feature_axes=_axes(self._spec(params["up"].shape[2:], "mlp_no_fsdp")),
             )

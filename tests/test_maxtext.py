@@ -11,6 +11,7 @@ import os
 import pathlib
 import re
 import warnings
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -256,6 +257,20 @@ def test_needless_gathers_are_noticed(monkeypatch, name, mistake, words):
     _, hlo = run_layer(maxtext_moe.RoutedMoE, config)
     with pytest.raises(AssertionError, match=words):
         assert_moves_only_what_it_must(config, hlo)
+
+
+@pytest.mark.parametrize(
+    ("settings", "name"),
+    [(DEEPSEEK, "swiglu"), (GPT_OSS, "swiglu_oai"), ({"model_name": "gemma4-26b"}, "geglu")],
+)
+def test_the_usual_activations_are_fused(monkeypatch, settings, name):
+    spy = mock.Mock(side_effect=lambda x, *args, **keywords: x)
+    monkeypatch.setattr(jax_ep, "moe_mlp", spy)
+    config = make_config(settings | on(expert=8))
+    with as_in_the_trainer(config) as mesh:
+        x = jnp.ones((BATCH, 1, HIDDEN))
+        jax.eval_shape(lambda: make_layer(maxtext_moe.RoutedMoE, config, mesh)(x))
+    assert spy.call_args.kwargs["activation"] == name
 
 
 def make_mask():
