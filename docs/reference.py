@@ -17,7 +17,8 @@ PAGE = pathlib.Path(__file__).with_name("api.md")
 
 # Each section's title, its module, and its names in order. With none, it has all of `__all__`.
 SECTIONS = [
-    ("The layers", "jax_ep", "moe_mlp moe Load"),
+    ("The layers", "jax_ep", "moe_mlp moe Load route"),
+    ("Flax", "jax_ep.nnx", "MoE Aux BalanceBias QuantizedWeight CheckpointError"),
     ("The exchanges", "jax_ep", "plan Plan dispatch combine dispatch_fp8"),
     ("Low-latency exchanges", "jax_ep", "low_latency_dispatch low_latency_combine"),
     ("Placing experts", "jax_ep", "place_experts move_experts"),

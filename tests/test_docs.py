@@ -20,7 +20,7 @@ ROOT = pathlib.Path(__file__).parents[1]
 EP = jax.P("ep")
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 # Their code continues from the quick start's first block. test_jobs.py runs the README's.
-GUIDES = ["training.md", "serving.md", "balance.md", "clusters.md"]
+GUIDES = ["training.md", "serving.md", "balance.md", "clusters.md", "models.md"]
 # Folders are named, because a pattern would also find virtual environments and build trees.
 SOURCE_FOLDERS = [".ci", "bazel", "benchmarks", "cmake", "examples", "jax_ep", "tests", "xla_ffi"]
 

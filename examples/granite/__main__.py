@@ -17,7 +17,7 @@ import numpy as np
 
 from examples import jobs
 from examples.granite import checkpoint
-from examples.granite.model import Config, Model, Sequencer, with_fp8_experts
+from examples.granite.model import Config, Model, Sequencer
 
 SYSTEM_PROMPT = "You are a helpful AI assistant."
 
@@ -50,11 +50,10 @@ def as_chat(prompt: str) -> str:
 
 def check_fit(config: Config, max_length: int) -> None:
     num_devices = jax.device_count()
-    if config.num_key_value_heads % num_devices or config.num_local_experts % num_devices:
+    if config.num_key_value_heads % num_devices:
         sys.exit(
-            f"error: {config.num_key_value_heads} key-value heads and {config.num_local_experts} "
-            f"experts cannot both be split over {num_devices} devices; pick fewer with "
-            "--processes or CUDA_VISIBLE_DEVICES"
+            f"error: {config.num_key_value_heads} key-value heads cannot be split over "
+            f"{num_devices} devices; pick fewer with --processes or CUDA_VISIBLE_DEVICES"
         )
     if max_length > config.max_position_embeddings:
         sys.exit(
@@ -96,8 +95,7 @@ def main() -> None:
         jax.config.update("jax_default_matmul_precision", "highest")  # A GPU would use TF32.
     jobs.say(f"loading {arguments.model} in {dtype} onto {jobs.describe_devices()}", aside=True)
     began = time.monotonic()
-    model = checkpoint.load(folder, config, dtype)
-    model = with_fp8_experts(model) if arguments.fp8 else model
+    model = checkpoint.load(folder, config, dtype, arguments.fp8)
     jobs.say(f"loaded in {time.monotonic() - began:.0f} s", aside=True)
     answer(model, tokenizer, prompt, arguments)
 

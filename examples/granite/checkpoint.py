@@ -1,16 +1,12 @@
 """Finds a Granite checkpoint, and reads each device's part of it."""
 
-import contextlib
 import dataclasses
-import functools
-import json
 import pathlib
 from typing import Any
 
 import huggingface_hub
 import jax
 import jax.numpy as jnp
-import safetensors
 import tokenizers
 from huggingface_hub import errors
 from jax import Array
@@ -19,6 +15,8 @@ from jax.sharding import PartitionSpec as P
 from jax.typing import DTypeLike
 
 from examples.granite.model import LAYER_SPECS, OUTER_SPECS, Config, Model
+from jax_ep.nnx import CheckpointError, MoE
+from jax_ep.nnx.checkpoint import Checkpoint
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
@@ -30,23 +28,13 @@ LAYER_TENSORS = {
     "value": "self_attn.v_proj",
     "output": "self_attn.o_proj",
     "experts_norm": "post_attention_layernorm",
-    "router": "block_sparse_moe.router.layer",
-    "gate": "block_sparse_moe.input_linear",
-    "up": "block_sparse_moe.input_linear",
-    "down": "block_sparse_moe.output_linear",
 }
-HALVES = {"gate": 0, "up": 1}  # Of the outputs of the tensor that they share.
 IMPLEMENTED = {
     "model_type": "granitemoe",
-    "hidden_act": "silu",
     "attention_bias": False,
     "tie_word_embeddings": True,
     "rope_scaling": None,
 }
-
-
-class CheckpointError(Exception):
-    pass
 
 
 def find(name: str) -> pathlib.Path:
@@ -69,11 +57,7 @@ def find(name: str) -> pathlib.Path:
 
 
 def read_config(folder: pathlib.Path) -> Config:
-    path = folder / "config.json"
-    try:
-        settings = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise CheckpointError(f"{path} is not valid JSON: {error}") from error
+    path, settings = folder / "config.json", Checkpoint(folder).config
     # From version 5, transformers saves these under one key.
     if rope := settings.get("rope_parameters"):
         settings |= rope | {"rope_scaling": None if rope["rope_type"] == "default" else rope}
@@ -95,43 +79,27 @@ def read_tokenizer(folder: pathlib.Path) -> Any:
     return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
 
 
-def load(folder: pathlib.Path, config: Config, dtype: DTypeLike) -> Model:
-    """Spreads the weights over the current mesh, a tensor at a time."""
-    with contextlib.ExitStack() as files:
-        tensors: dict[str, Any] = {}
-        for path in folder.glob("*.safetensors"):
-            try:
-                file = files.enter_context(safetensors.safe_open(path, "numpy"))
-            except safetensors.SafetensorError as error:
-                raise CheckpointError(f"{path} is damaged; fetch it again: {error}") from error
-            tensors |= {name: file.get_slice(name) for name in file.offset_keys()}
+def load(folder: pathlib.Path, config: Config, dtype: DTypeLike, in_fp8: bool = False) -> Model:
+    """Spreads the weights over the current mesh. `in_fp8` stores and multiplies the experts so."""
+    checkpoint = Checkpoint(folder)
 
-        def read(module: str, spec: P, half: int | None = None) -> Array:
-            if (tensor := tensors.get(f"model.{module}.weight")) is None:
-                raise CheckpointError(f"no file in {folder} holds model.{module}.weight")
-            sharding = NamedSharding(get_mesh(), P(*_swap_last_two(tuple(spec))))
-            stored = jax.make_array_from_callback(
-                tuple(tensor.get_shape()), sharding, tensor.__getitem__
-            )
-            return _convert(stored, dtype, half).block_until_ready()
+    def read(module: str, spec: P) -> Array:
+        """The checkpoint's matrices are [outputs, inputs], and ours [inputs, outputs]."""
+        tensor, sharding = (
+            checkpoint.read(f"model.{module}.weight").T,
+            NamedSharding(get_mesh(), spec),
+        )
+        return jax.make_array_from_callback(
+            tensor.shape, sharding, lambda i: tensor[i].astype(dtype)
+        )
 
-        outer = {name: read(OUTER_TENSORS[name], spec) for name, spec in OUTER_SPECS.items()}
-        layers = [
-            {
-                name: read(f"layers.{i}.{LAYER_TENSORS[name]}", spec, HALVES.get(name))
-                for name, spec in LAYER_SPECS.items()
-            }
-            for i in range(config.num_hidden_layers)
-        ]
-    return Model(config, outer, layers)
-
-
-def _swap_last_two(items: tuple) -> tuple:
-    return items[:-2] + items[-2:][::-1]
-
-
-@functools.partial(jax.jit, static_argnames=("dtype", "half"))
-def _convert(stored: Array, dtype: DTypeLike, half: int | None) -> Array:
-    """The checkpoint's matrices are [outputs, inputs], and ours [inputs, outputs]."""
-    ours = stored.transpose(_swap_last_two(tuple(range(stored.ndim)))).astype(dtype)
-    return ours if half is None else jnp.split(ours, 2, axis=-1)[half]
+    outer = {name: read(OUTER_TENSORS[name], spec) for name, spec in OUTER_SPECS.items()}
+    model = Model(config, outer, layers=[], blocks=[])
+    options: dict[str, Any] = {"compute_dtype": jnp.float8_e4m3fn if in_fp8 else None}
+    for i in range(config.num_hidden_layers):
+        specs = LAYER_SPECS.items()
+        model.layers.append({k: read(f"layers.{i}.{LAYER_TENSORS[k]}", spec) for k, spec in specs})
+        model.blocks.append(MoE.from_pretrained(folder, i, axis_name="ep", dtype=dtype, **options))
+        if in_fp8:
+            model.blocks[i].quantize()
+    return model

@@ -12,7 +12,7 @@ import numpy as np
 from examples import jobs
 from examples.granite import checkpoint
 from examples.granite.__main__ import as_chat
-from examples.granite.model import Model, Sequencer, with_fp8_experts
+from examples.granite.model import Model, Sequencer
 
 PROMPTS = [
     "Why is the sky blue?",
@@ -52,9 +52,9 @@ def main() -> None:
     wanted = predict(model, prompts, texts)
     print(f"{len(wanted)} tokens, on {jobs.describe_devices()}")
 
-    model = checkpoint.load(folder, config, "bfloat16")
-    for name, other in {"bfloat16": model, "with FP8 experts": with_fp8_experts(model)}.items():
-        found = predict(other, prompts, texts)
+    for name, in_fp8 in {"bfloat16": False, "with FP8 experts": True}.items():
+        model = checkpoint.load(folder, config, "bfloat16", in_fp8)
+        found = predict(model, prompts, texts)
         agreement = np.mean(found.argmax(axis=1) == wanted.argmax(axis=1))
         divergence = np.mean(np.sum(np.exp(wanted) * (wanted - found), axis=1))
         print(f"{name}: the same first choice {agreement:.1%}, KL divergence {divergence:.4f}")

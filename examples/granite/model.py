@@ -7,7 +7,6 @@ the experts, it has some of the tokens and some of the experts. So no large weig
 import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,8 +15,9 @@ from jax import Array, lax
 from jax.sharding import PartitionSpec as P
 
 import jax_ep
+from jax_ep.nnx import MoE
 
-Weights = dict[str, Any]  # Arrays, of which the experts' may be `jax_ep.Quantized`.
+Weights = dict[str, Array]
 Cache = tuple[Array, Array]  # A layer's keys and values, each [positions, heads, head size].
 PADDING = -1
 
@@ -29,25 +29,18 @@ LAYER_SPECS = {
     "value": P(None, "ep"),
     "output": P("ep", None),
     "experts_norm": P(None),
-    "router": P(None, None),
-    "gate": P("ep", None, None),
-    "up": P("ep", None, None),
-    "down": P("ep", None, None),
 }
-EXPERTS = ("gate", "up", "down")
 TOKENS, HEADS = P("ep"), P(None, "ep")
 
 
 @dataclasses.dataclass(frozen=True)
 class Config:
-    """The entries of `config.json` that we use."""
+    """The entries of `config.json` that we use. `MoE` reads its own."""
 
     hidden_size: int
     num_hidden_layers: int
     num_attention_heads: int
     num_key_value_heads: int
-    num_local_experts: int  # Despite its name, all of a layer's experts.
-    num_experts_per_tok: int
     max_position_embeddings: int
     eos_token_id: int
     rms_norm_eps: float
@@ -67,30 +60,7 @@ class Model:
     config: Config
     outer: Weights
     layers: list[Weights]
-
-
-def with_fp8_experts(model: Model) -> Model:
-    """They are stored in FP8, and then also get their tokens and multiply in FP8."""
-    layers = [
-        w | {key: jax_ep.quantize(w[key], (128, 128)) for key in EXPERTS} for w in model.layers
-    ]
-    return dataclasses.replace(model, layers=layers)
-
-
-def experts(config: Config, w: Weights, x: Array, is_padding: Array) -> Array:
-    """Takes this rank's tokens to their experts, wherever those are, and back."""
-    logits = jnp.dot(x, w["router"], preferred_element_type=jnp.float32)
-    top_logits, expert_ids = lax.top_k(logits, config.num_experts_per_tok)
-    expert_ids = jnp.where(is_padding[:, None], -1, expert_ids)
-    return jax_ep.moe_mlp(
-        x,
-        expert_ids,
-        jax.nn.softmax(top_logits),
-        {name: w[name] for name in EXPERTS},
-        num_experts=config.num_local_experts,
-        axis_name="ep",
-        compute_dtype=jnp.float8_e4m3fn if isinstance(w["up"], jax_ep.Quantized) else None,
-    )
+    blocks: list[MoE]
 
 
 def attention(
@@ -129,20 +99,18 @@ def normalize(config: Config, x: Array, gain: Array) -> Array:
 
 @functools.partial(jax.jit, static_argnames="config", donate_argnames="cache")
 def layer(
-    config: Config, w: Weights, x: Array, cache: Cache, tokens: Array, start: int
+    config: Config, w: Weights, block: MoE, x: Array, cache: Cache, tokens: Array, start: int
 ) -> tuple[Array, Cache]:
     """The weights are arguments, so all layers share one program."""
-
-    @jax.shard_map(in_specs=(LAYER_SPECS, TOKENS, HEADS, TOKENS, P()), out_specs=(TOKENS, HEADS))
-    def on_each_rank(
-        w: Weights, x: Array, cache: Cache, tokens: Array, start: Array
-    ) -> tuple[Array, Cache]:
-        y, cache = attention(config, w, normalize(config, x, w["attention_norm"]), cache, start)
-        x += config.residual_multiplier * y
-        y = experts(config, w, normalize(config, x, w["experts_norm"]), tokens == PADDING)
-        return x + config.residual_multiplier * y, cache
-
-    return on_each_rank(w, x, cache, jax.reshard(tokens, TOKENS), jnp.asarray(start))
+    attend = jax.shard_map(
+        functools.partial(attention, config),
+        in_specs=(LAYER_SPECS, TOKENS, HEADS, P()),
+        out_specs=(TOKENS, HEADS),
+    )
+    y, cache = attend(w, normalize(config, x, w["attention_norm"]), cache, jnp.asarray(start))
+    x += config.residual_multiplier * y
+    y = block(normalize(config, x, w["experts_norm"]), mask=tokens != PADDING)
+    return x + config.residual_multiplier * y, cache
 
 
 @functools.partial(jax.jit, static_argnames="config")
@@ -181,8 +149,8 @@ class Sequencer:
     def _forward(self, tokens: np.ndarray) -> np.ndarray:
         config = self.model.config
         x = embed(config, self.model.outer, tokens)
-        for index, w in enumerate(self.model.layers):
-            x, self.caches[index] = layer(config, w, x, self.caches[index], tokens, self.length)
+        for i, (w, block) in enumerate(zip(self.model.layers, self.model.blocks, strict=True)):
+            x, self.caches[i] = layer(config, w, block, x, self.caches[i], tokens, self.length)
         logits = np.asarray(unembed(config, self.model.outer, x))
         jax_ep.check()
         return logits

@@ -1,5 +1,6 @@
 """Finds a Hugging Face checkpoint's files, and maps tensors from them as they are asked for."""
 
+import functools
 import json
 import os
 import pathlib
@@ -37,30 +38,11 @@ class Checkpoint:
             raise CheckpointError(f"{self.source} is a file; give the folder that has config.json")
         self._folder = folder if folder.is_dir() else None
         self._headers: dict[str, tuple[dict[str, Any], np.ndarray]] = {}
-        self._files: dict[str, str] | None = None
         self.config = _read_json(self._require("config.json"))
 
-    @property
+    @functools.cached_property
     def files(self) -> dict[str, str]:
         """The file of each tensor."""
-        if self._files is None:
-            self._files = self._list_tensors()
-        return self._files
-
-    def read(self, name: str) -> np.ndarray:
-        """A view of the file, of which only the parts that are used are read from disk."""
-        header, data = self._open(self.files[name])
-        if (entry := header.get(name)) is None:
-            raise CheckpointError(
-                f"{name} is missing from {self.files[name]}, where {_INDEX} puts it"
-            )
-        if entry["dtype"] not in _DTYPES:
-            raise CheckpointError(f"{name} has dtype {entry['dtype']}, not one of {list(_DTYPES)}")
-        # safetensors cannot hand FP8 to NumPy.
-        stored = data[slice(*entry["data_offsets"])]
-        return stored.view(_DTYPES[entry["dtype"]]).reshape(entry["shape"])
-
-    def _list_tensors(self) -> dict[str, str]:
         # As in transformers, one file wins over an index that an earlier save left behind.
         if self._find(_SINGLE):
             names = [_SINGLE]
@@ -72,7 +54,8 @@ class Checkpoint:
             paths = sorted(self._folder.glob("[!.]*.safetensors")) if self._folder else []
             names = [path.name for path in paths]
         if not names:
-            raise CheckpointError(f"{self.source} has no {_SINGLE} and no {_INDEX}")
+            doubt = "" if self._folder else ", or Hugging Face cannot be reached"
+            raise CheckpointError(f"{self.source} has no {_SINGLE} and no {_INDEX}{doubt}")
         files = {}
         for file in names:
             for name in self._open(file)[0]:
@@ -82,6 +65,24 @@ class Checkpoint:
                         f"{_INDEX} to choose between them"
                     )
         return files
+
+    def locate(self, name: str) -> str:
+        if name not in self.files:
+            raise CheckpointError(f"the tensor {name} is missing from {self.source}")
+        return self.files[name]
+
+    def read(self, name: str) -> np.ndarray:
+        """A view of the file, of which only the parts that are used are read from disk."""
+        header, data = self._open(self.locate(name))
+        if (entry := header.get(name)) is None:
+            raise CheckpointError(
+                f"{name} is missing from {self.files[name]}, where {_INDEX} puts it"
+            )
+        if entry["dtype"] not in _DTYPES:
+            raise CheckpointError(f"{name} has dtype {entry['dtype']}, not one of {list(_DTYPES)}")
+        # safetensors cannot hand FP8 to NumPy.
+        stored = data[slice(*entry["data_offsets"])]
+        return stored.view(_DTYPES[entry["dtype"]]).reshape(entry["shape"])
 
     def _open(self, file: str) -> tuple[dict[str, Any], np.ndarray]:
         """The header, and the bytes into which it points."""

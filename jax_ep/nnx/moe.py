@@ -198,8 +198,8 @@ class MoE(nnx.Module):
         if "bias_speed" in stored and options.get("bias_speed", 0) is None:
             raise ValueError("bias_speed=None would drop the checkpoint's bias; 0 freezes it")
         readers = tensors.find_readers(checkpoint, layer, stored)
-        arguments = stored | {"axis_name": axis_name, "dtype": dtype, "param_dtype": dtype}
-        module = nnx.eval_shape(lambda: cls(**arguments | options, rngs=nnx.Rngs(0)))
+        options = stored | {"dtype": dtype, "param_dtype": dtype} | options
+        module = nnx.eval_shape(lambda: cls(**options, axis_name=axis_name, rngs=nnx.Rngs(0)))
         # A bias that the checkpoint lacks starts from zero.
         readers["router"].setdefault("balance", lambda: np.zeros(module.num_experts))
         variables.fill(module.router, readers["router"])

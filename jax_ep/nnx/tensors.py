@@ -65,8 +65,7 @@ class _Block:
 
     def tensor(self, name: str, shape: Shape, dtypes: Sequence[Any] = _FLOATS) -> Reader:
         whole = self._prefix + name
-        if name not in self.names:
-            raise CheckpointError(f"the tensor {whole} is missing from {self._checkpoint.source}")
+        self._checkpoint.locate(whole)
         self._unused.discard(name)
 
         def read(*index: int) -> np.ndarray:
@@ -123,7 +122,7 @@ def _find_prefix(checkpoint: Checkpoint, layer: int) -> str:
 
 def _read_mlp(block: _Block, prefix: str, hidden: int, width: int) -> Readers:
     is_mixtral = any(f"experts.0.{stems[1]}.weight" in block.names for stems in _STEMS.values())
-    found = {}
+    found: Readers = {}
     for key, stems in _STEMS.items():
         shape = (hidden, width) if key == "down" else (width, hidden)
         found |= block.matrix(key, f"{prefix}{stems[is_mixtral]}.weight", shape)

@@ -89,7 +89,7 @@ def initialize(
     rngs: nnx.Rngs,
 ) -> nnx.Dict:
     """`shapes` has a letter for each dimension, by which `sizes` and `axes` go. Biases are zero."""
-    group = nnx.Dict()
+    group: nnx.Dict[nnx.Variable] = nnx.Dict()
     for key, letters in shapes.items():
         shape = tuple(sizes[letter] for letter in letters)
         dims = tuple(axes.get(letter, ()) for letter in letters)
