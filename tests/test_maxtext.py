@@ -1,4 +1,4 @@
-"""examples/maxtext_moe.py against MaxText's own layer, on MaxText's mesh. `.ci/maxtext` runs this.
+"""examples/maxtext_moe.py against MaxText's own layer, on MaxText's mesh. `.ci/peers` runs this.
 
 XLA has no `ragged_all_to_all` for CPUs, so MaxText's layer runs with `use_ring_of_experts`.
 """
@@ -35,7 +35,7 @@ if HAS_MAXTEXT:
 
 # The tests skip one by one, because pytest fails a run that collects none.
 pytestmark = [
-    pytest.mark.skipif(not HAS_MAXTEXT, reason="needs MaxText: see .ci/maxtext"),
+    pytest.mark.skipif(not HAS_MAXTEXT, reason="needs MaxText: see .ci/peers"),
     pytest.mark.skipif(len(jax.local_devices()) != 8, reason="needs 8 devices"),
     pytest.mark.skipif(jax.default_backend() != "cpu", reason="reads the HLO for CPUs"),
     pytest.mark.filterwarnings(r"ignore::DeprecationWarning:(maxtext|flax)\."),

@@ -1,6 +1,9 @@
 """`MoE.from_pretrained` against transformers' own blocks, on tiny random models that it saves."""
 
+import dataclasses
 import json
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +12,8 @@ import pytest
 from flax import nnx
 
 import jax_ep
+from benchmarks import decoder
+from tests.toolchain import ROOT
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -213,3 +218,43 @@ def test_gpt_oss_mxfp4_is_dequantised(tmp_path):
     make_model("gpt_oss", intermediate_size=96).save_pretrained(tmp_path)
     model = rewrite(tmp_path, to_mxfp4, {"quant_method": "mxfp4", "dequantize": True})
     compare(load(tmp_path, dtype=jnp.float32), model)
+
+
+TINY = decoder.Sizes(2, 64, 4, 2, 16, 32, 8, 2)
+
+
+def test_the_end_to_end_benchmark_times_the_same_model(tmp_path):
+    torch.manual_seed(0)
+    model = decoder.make_theirs(TINY, torch.float32, "eager")
+    for tensor in model.state_dict().values():
+        tensor.normal_(std=0.3)
+    model.save_pretrained(tmp_path)
+    x = y = np.random.default_rng(0).standard_normal((2, 9, 64), np.float32)
+    with jax.set_mesh(jax.make_mesh((1,), ("ep",), (jax.sharding.AxisType.Auto,))):
+        for i, theirs in enumerate(model.layers):
+            ours = decoder.Layer(TINY, jnp.float32, nnx.Rngs(0))
+            for name, tensor in theirs.state_dict().items():
+                if not name.startswith("mlp."):
+                    part = getattr(ours, name.split(".")[-2])
+                    (part.kernel if tensor.ndim == 2 else part.scale)[...] = tensor.numpy().T
+            loaded = jax_ep.nnx.MoE.from_pretrained(tmp_path, i, axis_name="ep", dtype=jnp.float32)
+            nnx.update(ours.mlp, nnx.state(loaded))
+            y = nnx.jit(decoder.Layer.__call__)(ours, y)
+    wanted = model(inputs_embeds=torch.tensor(x)).last_hidden_state
+    assert_close(y, wanted.detach().numpy(), "y")
+
+
+def test_the_end_to_end_benchmark_runs():
+    sizes = dataclasses.asdict(TINY) | {"num_hidden_layers": 1, "batch": 1, "sequence": 64}
+    options = [f"--{name.replace('_', '-')}={size}" for name, size in sizes.items()]
+    command = [
+        sys.executable,
+        "-m",
+        "benchmarks.end_to_end",
+        *options,
+        "--only",
+        "fp8",
+        "grouped_mm",
+    ]
+    lines = subprocess.check_output(command, text=True, cwd=ROOT).splitlines()
+    assert [line.split(":")[0] for line in lines] == ["jax_ep, fp8", "transformers, grouped_mm"]

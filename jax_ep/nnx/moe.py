@@ -70,7 +70,7 @@ class MoE(nnx.Module):
             dimension, and not for the whole batch.
         dtype: That of the experts' arithmetic and of the tokens that are sent.
         param_dtype: That of the experts' parameters. The router is always in float32.
-        kernel_init: Initialises each matrix by itself.
+        kernel_init: Initialises each matrix by itself. The default is `lecun_normal()`.
         fsdp_axes: Mesh axes over which the experts' H is split between calls.
         feature_axes: Mesh axes over which F and the shared width are split.
         **options: Further keywords for `moe_mlp`, such as `compute_dtype`, `spare_experts`,
@@ -103,7 +103,7 @@ class MoE(nnx.Module):
         balance_sequences: bool = False,
         dtype: DTypeLike = jnp.bfloat16,
         param_dtype: DTypeLike = jnp.float32,
-        kernel_init: Callable[..., Array] = _LECUN_NORMAL,
+        kernel_init: Callable[..., Array] | None = None,
         fsdp_axes: _Axes | None = None,
         feature_axes: _Axes | None = None,
         **options: Any,
@@ -142,7 +142,7 @@ class MoE(nnx.Module):
             sizes={"E": self.num_slots, "H": self.hidden, "F": width, "S": shared_width},
             axes={"E": self.axis_name, "H": fsdp, "F": self.feature_axes, "S": self.feature_axes},
             dtype=dtypes.as_float("param_dtype", param_dtype),
-            kernel_init=kernel_init,
+            kernel_init=kernel_init or _LECUN_NORMAL,
             rngs=rngs,
         )
         router = {"kernel": "HE"} | ({"bias": "E"} if as_flag("use_bias", use_bias) else {})
