@@ -43,9 +43,9 @@ def dense_experts(x: Array, ids: Array, weights: Array, local_matrices: Array) -
 def logits_after(model: Model, tokens: Array, experts: Experts) -> Array:
     x = model["embedding"][tokens]
     for layer in range(LAYERS):
-        scores, ids = lax.top_k(model["routers"][layer][tokens], TOP_K)
+        ids, weights = jax_ep.route(model["routers"][layer][tokens], TOP_K)
         ids = jnp.where(tokens[:, None] == END, -1, ids)  # A finished sequence costs no traffic.
-        x = x + experts(x, ids, jax.nn.softmax(scores), model["experts"][:, layer])
+        x = x + experts(x, ids, weights, model["experts"][:, layer])
     return x @ model["head"]
 
 

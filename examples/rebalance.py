@@ -29,11 +29,11 @@ def decode(
     """Returns the first step's outputs, and the load of all steps."""
 
     def step(x: Array, _: None) -> tuple[Array, tuple[Array, jax_ep.Load]]:
-        scores, expert_ids = lax.top_k(x @ router + topic, TOP_K)
+        expert_ids, weights = jax_ep.route(x @ router + topic, TOP_K)
         y, load = jax_ep.moe_mlp(
             x,
             expert_ids,
-            jax.nn.softmax(scores),
+            weights,
             params,
             num_experts=NUM_EXPERTS,
             axis_name="ep",

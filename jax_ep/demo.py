@@ -30,8 +30,7 @@ def choose_dtype() -> str:
 
 
 def route(params: Params, x: Array) -> tuple[Array, Array]:
-    scores, expert_ids = lax.top_k(x @ params["router"], TOP_K)
-    return expert_ids, jax.nn.softmax(scores)
+    return jax_ep.route(x @ params["router"], TOP_K)
 
 
 def layer(params: Params, x: Array, dtype: str) -> tuple[Array, jax_ep.Load]:
