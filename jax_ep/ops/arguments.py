@@ -53,16 +53,17 @@ def as_integer(name: str, value: Any, *, least: int) -> int:
     return number
 
 
-def as_real(name: str, value: Any) -> float:
+def as_real(name: str, value: Any) -> Any:
+    """Returns it as it is, since an int or a Fraction may not fit a float."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, known at trace time; got {value!r}")
-    return float(value)
+    return value
 
 
 def as_finite(name: str, value: Any) -> float:
-    if not math.isfinite(number := as_real(name, value)):
+    if not math.isfinite(as_real(name, value)):
         raise ValueError(f"{name} must be finite; got {value}")
-    return number
+    return float(value)
 
 
 def as_flag(name: str, value: Any) -> bool:

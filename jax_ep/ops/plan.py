@@ -2,10 +2,9 @@
 
 import dataclasses
 import math
-import numbers
 from collections.abc import Hashable
 from fractions import Fraction
-from typing import Any, cast
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +17,7 @@ from jax.typing import ArrayLike
 from jax_ep import _compat
 from jax_ep.backends.interface import BACKENDS, Layout, Tables
 from jax_ep.ops import axes, splits
-from jax_ep.ops.arguments import as_array, as_integer
+from jax_ep.ops.arguments import as_array, as_integer, as_real
 from jax_ep.ops.primitives import plan_p
 from jax_ep.ops.splits import Split
 
@@ -289,9 +288,7 @@ def choose_capacity(layout: Layout, num_entries: int, capacity: Any, factor: Any
 def _as_fraction(factor: Any) -> Fraction:
     if isinstance(factor, np.ndarray) and factor.ndim == 0:
         factor = factor[()]
-    if isinstance(factor, bool) or not isinstance(factor, numbers.Real):
-        raise TypeError(f"capacity_factor must be a number, known at trace time; got {factor!r}")
-    if not 0 < cast(float, factor) < math.inf:
+    if not 0 < as_real("capacity_factor", factor) < math.inf:
         raise ValueError(f"capacity_factor must be positive and finite; got {factor}")
     # As the fraction that was meant: in floating point, 1.1 * 100 rounds up to 111.
     exact = Fraction(str(factor))

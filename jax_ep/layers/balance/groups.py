@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import numbers
 from typing import Any
 
 import jax
@@ -15,7 +14,7 @@ from jax_ep.layers.balance import slots
 from jax_ep.layers.balance.lending import Lending
 from jax_ep.ops import axes, counting, domains
 from jax_ep.ops.all_gather import all_gather
-from jax_ep.ops.arguments import as_integer
+from jax_ep.ops.arguments import as_integer, as_real
 from jax_ep.ops.plan import as_num_experts
 
 DEFAULT_MAX_IMBALANCE = 1.05
@@ -93,9 +92,7 @@ class Balance:
 
 
 def _as_imbalance(value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise TypeError(f"max_imbalance must be a number, known at trace time; got {value!r}")
-    if not float(value) >= 1:
+    if not as_real("max_imbalance", value) >= 1:
         raise ValueError(
             f"max_imbalance is the busiest rank's rows over the mean, so it must be at least 1; "
             f"got {value}"
