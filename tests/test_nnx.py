@@ -127,12 +127,12 @@ def test_with_fsdp_and_tensor_parallelism(kinds):
         moment = moments.opt_state[0].mu["experts"]["up"][...]
         assert kinds == "mixed" or moment.sharding.is_equivalent_to(up[...].sharding, 3)
 
-        x = jax.device_put(draw(4, 7, H), P(("fsdp", "ep")))
+        x = jax.device_put(draw(4, 14, H), P(("fsdp", "ep"), "tensor"))
         compiled = jax.jit(both_passes).lower(module, x).compile()
         check_against_dense(module, x, compiled)
         # On CPU, the exchanges gather too. No array has all experts, all of F or all sequences.
         gathered = re.findall(r"f32\[([\d,]+)\]\S* all-gather", compiled.as_text())
-        whole = [shape for shape in gathered if re.match(rf"10,.*,|4,7|(.*,)?{F}\b", shape)]
+        whole = [shape for shape in gathered if re.match(rf"10,.*,|4,(7|14)|(.*,)?{F}\b", shape)]
         assert gathered and not whole
 
 
@@ -144,18 +144,24 @@ def test_any_number_of_experts_and_tokens(options):
 
 
 def test_inside_shard_map():
-    with on_mesh(ep=4, tensor=2):
-        module = randomize_biases(make(feature_axes="tensor", use_bias=True))
-        graph, state = nnx.split(module)
+    with on_mesh(fsdp=2, ep=2, tensor=2):
+        module = randomize_biases(make(fsdp_axes="fsdp", feature_axes="tensor", use_bias=True))
+        (graph, state), tokens = nnx.split(module), P(("fsdp", "ep"))
 
-        @jax.jit
-        @jax.shard_map(in_specs=(nnx.get_partition_spec(state), P("ep")), out_specs=(P("ep"), P()))
         def run(state, x):
             y, aux = nnx.merge(graph, state)(x, return_aux=True)
-            return y, (jax.lax.pmean(aux.balance_loss, "ep"), aux.load.expert_counts)
+            return y, jax.lax.pmean(aux.balance_loss, "ep")[None], aux.load.expert_counts[None]
 
-        y, others = run(state, jax.device_put(draw(12, H), P("ep")))
-        assert_close((y, *others), without_mesh(dense, to_numpy(state), draw(12, H)))
+        specs = nnx.get_partition_spec(state), tokens
+        mapped = jax.shard_map(run, in_specs=specs, out_specs=(tokens, P("fsdp"), P("fsdp")))
+        y, losses, counts = jax.jit(mapped)(state, jax.device_put(draw(12, H), tokens))
+        # With all of F on both devices, the sum would be twice the result.
+        whole = jax.device_put(state, P())
+        with pytest.raises(ValueError, match=r"as nnx\.get_partition_spec says"):
+            jax.shard_map(run, in_specs=P(), out_specs=tokens)(whole, draw(12, H))
+    by_group = jax.vmap(dense, (None, 0))
+    wanted = without_mesh(by_group, to_numpy(state), draw(2, 6, H))
+    assert_close((np.asarray(y).reshape(2, 6, H), losses, counts), wanted)
 
 
 @pytest.mark.parametrize("by_sequence", [False, True])
@@ -257,10 +263,14 @@ def test_stacked_layers_train_under_scan_and_remat(kinds):
     assert last < 0.8 * first
 
 
-@for_kinds("auto", "explicit")
+@for_kinds("mixed", "auto", "explicit")
 def test_fp8_weights_and_products(kinds):
     def run(module, x):
-        return nnx.value_and_grad(lambda module: jnp.sum(module(x) ** 2))(module)
+        return jax.value_and_grad(lambda module: jnp.sum(module(x) ** 2))(module)
+
+    def trained_by(gradients):
+        groups = to_numpy(nnx.state(gradients)).items()
+        return {name for name, group in groups if any(np.float32(x).any() for x in group.values())}
 
     with on_mesh(KINDS[kinds], fsdp=2, ep=4):
         x, options = draw(8, H), {"fsdp_axes": "fsdp", "compute_dtype": jnp.float8_e4m3fn}
@@ -274,13 +284,42 @@ def test_fp8_weights_and_products(kinds):
         trained_value, trained = nnx.jit(run)(module, x)
     assert stored["experts"]["up"].dtype == stored["shared"]["up"].dtype == jnp.float8_e4m3fn
     assert stored["experts"]["up_scales"].shape == (12, 1, 1)
-    assert set(gradients) == {"router"} and set(trained) == {"router", "experts", "shared"}
+    assert trained_by(gradients) == {"router"}
+    assert trained_by(trained) == {"router", "experts", "shared"}
+    assert module.experts.up[...].addressable_shards[0].data.shape == (3, H // 2, F)
     jax.tree.map(
         functools.partial(np.testing.assert_allclose, rtol=2**-4, atol=1e-5), restored, original
     )
     np.testing.assert_allclose(value, trained_value, rtol=1e-5)
     exact = np.sum(without_mesh(dense, restored, x)[0] ** 2)
     assert 1e-4 < abs(value / exact - 1) < 0.05
+
+
+@for_kinds("auto", "explicit")
+def test_layers_that_are_stacked_afterwards(kinds):
+    @nnx.scan(
+        in_axes=(0, nnx.Carry), out_axes=nnx.Carry, transform_metadata={nnx.PARTITION_NAME: None}
+    )
+    def forward(layer, x):
+        return layer(x)
+
+    with on_mesh(KINDS[kinds], ep=2):
+        layers = [make(rngs=nnx.Rngs(seed)) for seed in range(2)]
+        model = MoE.stack(layers)
+        y = nnx.jit(forward)(model, draw(4, H))
+        moments = nnx.Optimizer(model, optax.adam(1), wrt=nnx.Param).opt_state[0].mu
+        plain = jax.tree.map(lambda *arrays: jnp.stack(arrays), *layers)
+        plain.quantize()
+        for variable in model.experts.up, moments["experts"]["up"], plain.experts.up:
+            assert variable[...].addressable_shards[0].data.shape == (2, 5, H, F)
+    wanted = draw(4, H)
+    for layer in layers:
+        wanted = without_mesh(dense, to_numpy(nnx.state(layer)), wanted)[0]
+    assert_close(y, wanted)
+
+
+def in_bfloat16(module):
+    return jax.tree.map(lambda x: x.astype(jnp.bfloat16), module)
 
 
 @pytest.mark.parametrize(
@@ -294,6 +333,11 @@ def test_fp8_weights_and_products(kinds):
         (lambda: make(feature_axes="tp"), ValueError, "feature_axes must name axes among"),
         (lambda: make(shared_width=3, feature_axes="model"), ValueError, "shared_width=3 is not"),
         (lambda: make(dtype=jnp.int8), TypeError, "dtype must be a signed floating-point"),
+        (lambda: make(param_dtype=jnp.float8_e4m3fn), TypeError, r"call quantize\(\)"),
+        (lambda: make(rngs=1), TypeError, "rngs must be an nnx.Rngs"),
+        (lambda: make(kernel_init=lambda *_: None), TypeError, "must return a plain array"),
+        (lambda: MoE.from_pretrained("x", 0, axis_name="ep"), ValueError, "call it outside jit"),
+        (lambda: in_bfloat16(make()).update_bias(np.ones(10)), TypeError, "stay in float32"),
         (lambda: make()(draw(4, 5)), ValueError, r"x must have shape \[..., 24\]; got \(4, 5\)"),
         (lambda: make()(np.zeros((4, H), int)), TypeError, "x must have a floating-point dtype"),
         (lambda: make()(draw(4, H), mask=np.ones(3, bool)), ValueError, r"shape \(4,\), like x"),

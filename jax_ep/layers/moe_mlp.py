@@ -107,9 +107,9 @@ def moe_mlp(
         feature_axes: The mesh axes that split F. The devices' results are summed, and `down_bias`
             is added once. For global arrays the default is the Explicit axes in the type of
             `"up"`, and the Auto axes with names such as "tensor" or "model". Inside `shard_map`,
-            name the axis if you have split F. In FP8, each device's share of F must be a multiple
-            of 128: otherwise axes that you name are a `ValueError`, and along others the matrices
-            are gathered.
+            name the axis if you have split F, and give its devices the same tokens. In FP8, each
+            device's share of F must be a multiple of 128: otherwise axes that you name are a
+            `ValueError`, and along others the matrices are gathered.
 
     Returns:
         An array like `x`, or with `return_load` a pair of that and a `Load`.

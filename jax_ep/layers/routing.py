@@ -37,7 +37,8 @@ def route(
         num_groups: Divides the experts into this many runs of equal length. A group is ranked by
             the sum of its two best scores, with their bias. If each group is one node's experts,
             a token crosses the network at most `top_groups` times.
-        top_groups: How many of the best groups a token's experts may come from.
+        top_groups: How many of the best groups a token's experts may come from. Set it whenever
+            you set `num_groups`.
         normalize: Divides a token's weights by their sum.
         scale: Multiplies the weights last.
 
@@ -46,7 +47,7 @@ def route(
     """
     logits = _as_logits(logits)
     num_experts, score = logits.shape[-1], as_score(score)
-    top_k, num_groups, top_groups = _as_counts(num_experts, top_k, num_groups, top_groups)
+    top_k, num_groups, top_groups = as_counts(num_experts, top_k, num_groups, top_groups)
     normalize, scale = as_flag("normalize", normalize), as_finite("scale", scale)
     scores = _SCORES[score](logits)
     biased = lax.stop_gradient(scores if bias is None else scores + _as_bias(bias, logits))
@@ -127,7 +128,7 @@ def _as_bias(value: Any, logits: Array) -> Array:
     return lax.expand_dims(bias, range(logits.ndim - 1))
 
 
-def _as_counts(num_experts: int, top_k: Any, groups: Any, top_groups: Any) -> tuple[int, int, int]:
+def as_counts(num_experts: int, top_k: Any, groups: Any, top_groups: Any) -> tuple[int, int, int]:
     top_k = as_integer("top_k", top_k, least=1)
     groups = as_integer("num_groups", groups, least=1)
     top_groups = as_integer("top_groups", top_groups, least=1)

@@ -3,7 +3,7 @@
 import functools
 import inspect
 import os
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple, Self, overload
 
 import jax
@@ -20,12 +20,12 @@ from jax_ep.layers.layer import Load
 from jax_ep.layers.mlp import MATRICES
 from jax_ep.layers.moe_mlp import SHAPES, as_activation, moe_mlp
 from jax_ep.matmul import activations, dtypes
-from jax_ep.matmul.quantized import WEIGHT_BLOCK, Quantized, dequantize, quantize
+from jax_ep.matmul.quantized import WEIGHT_BLOCK, Quantized, dequantize, quantize, values_of
 from jax_ep.nnx import families, tensors, variables
 from jax_ep.nnx.checkpoint import Checkpoint
 from jax_ep.nnx.variables import BalanceBias
 from jax_ep.ops import axes, splits
-from jax_ep.ops.arguments import as_array, as_finite, as_flag, as_integer
+from jax_ep.ops.arguments import FLOAT_TYPES, as_array, as_finite, as_flag, as_integer
 
 _Axes = Hashable | tuple[Hashable, ...]
 _SHARED_SHAPES = {"gate": "HS", "up": "HS", "down": "SH"}
@@ -53,11 +53,12 @@ class MoE(nnx.Module):
     """A whole mixture-of-experts block, without a norm or a residual connection.
 
     Make it under `jax.set_mesh`. It then takes global arrays, or one rank's inside `shard_map`.
+    There, split its state by `nnx.get_partition_spec`, and keep tokens whole along `feature_axes`.
 
     Args:
         hidden: H, a token's size.
         width: F, a routed expert's width.
-        num_experts: E. If the ranks do not divide it, the last hold idle experts as well.
+        num_experts: E. It need not be a multiple of the number of ranks.
         top_k: How many routed experts a token gets.
         axis_name: The mesh axis, or tuple of axes, over which the experts are spread.
         rngs: Its `params` stream initialises the matrices.
@@ -69,7 +70,8 @@ class MoE(nnx.Module):
         balance_sequences: Takes the balancing loss for each sequence, along the last leading
             dimension, and not for the whole batch.
         dtype: That of the experts' arithmetic and of the tokens that are sent.
-        param_dtype: That of the experts' parameters. The router is always in float32.
+        param_dtype: That of the experts' parameters. The router's are float32, and its
+            product has JAX's default matmul precision.
         kernel_init: Initialises each matrix by itself. The default is `lecun_normal()`.
         fsdp_axes: Mesh axes over which the experts' H is split between calls.
         feature_axes: Mesh axes over which F and the shared width are split.
@@ -77,6 +79,7 @@ class MoE(nnx.Module):
             `capacity_factor` and `token_axes`.
 
     Attributes:
+        num_slots: E, padded with idle experts to a multiple of the ranks. `experts` lead with it.
         router: `"kernel"` [H, E], and perhaps `"bias"` and the `BalanceBias` `"balance"`, both [E].
         experts: The `params` of `moe_mlp`. An FP8 matrix such as `"up"` also has `"up_scales"`.
         shared: Likewise without E or biases, and empty if there are no shared experts.
@@ -110,38 +113,34 @@ class MoE(nnx.Module):
     ) -> None:
         if unknown := [name for name in options if name not in _OPTIONS]:
             raise TypeError(f"MoE takes no keyword {unknown[0]!r}")
+        if not isinstance(rngs, nnx.Rngs):
+            raise TypeError(f"rngs must be an nnx.Rngs; got {type(rngs).__name__}")
         self.options = nnx.static(tuple(options.items()))
         self.hidden = as_integer("hidden", hidden, least=1)
         self.num_experts = as_integer("num_experts", num_experts, least=1)
-        self.top_k, self.score, self.scale = top_k, routing.as_score(score), scale
-        self.num_groups, self.top_groups, self.normalize = num_groups, top_groups, normalize
+        self.top_k, self.num_groups, self.top_groups = routing.as_counts(
+            self.num_experts, top_k, num_groups, top_groups
+        )
+        self.score, self.normalize = routing.as_score(score), as_flag("normalize", normalize)
+        self.scale = as_finite("scale", scale)
         self.bias_speed = None if bias_speed is None else as_finite("bias_speed", bias_speed)
         self.balance_sequences = as_flag("balance_sequences", balance_sequences)
-        self.dtype = dtypes.as_float("dtype", dtype)
+        self.dtype = _as_dtype("dtype", dtype)
         has_gate = str(activation).strip().lower() not in activations.UNGATED
         self.activation = as_activation(activation, has_gate)
-        self.axis_name = axes.expert_axes(axis_name)
-        if self.axis_name[0] in get_abstract_mesh().manual_axes:
-            raise ValueError(
-                "make MoE under jax.set_mesh, and not inside shard_map; then pass it in"
-            )
+        self.axis_name = _as_expert_axes(axis_name)
         self.num_slots = self.num_experts + -self.num_experts % axes.count_devices(self.axis_name)
 
-        width = as_integer("width", width, least=1)
-        shared_width = as_integer("shared_width", shared_width, least=0)
-        fsdp = _as_splitting("fsdp_axes", fsdp_axes, self.axis_name, hidden=self.hidden)
-        self.feature_axes = _as_splitting(
-            "feature_axes",
-            feature_axes,
-            self.axis_name + fsdp,
-            width=width,
-            shared_width=shared_width,
-        )
+        self.width = width = as_integer("width", width, least=1)
+        self.shared_width = shared_width = as_integer("shared_width", shared_width, least=0)
+        self.fsdp_axes = fsdp = _as_splitting("fsdp_axes", fsdp_axes, self.axis_name, hidden=hidden)
+        taken, widths = self.axis_name + fsdp, {"width": width, "shared_width": shared_width}
+        self.feature_axes = _as_splitting("feature_axes", feature_axes, taken, **widths)
         make = functools.partial(
             variables.initialize,
             sizes={"E": self.num_slots, "H": self.hidden, "F": width, "S": shared_width},
             axes={"E": self.axis_name, "H": fsdp, "F": self.feature_axes, "S": self.feature_axes},
-            dtype=dtypes.as_float("param_dtype", param_dtype),
+            dtype=_as_dtype("param_dtype", param_dtype),
             kernel_init=kernel_init or _LECUN_NORMAL,
             rngs=rngs,
         )
@@ -151,8 +150,6 @@ class MoE(nnx.Module):
         if bias_speed is not None:
             zeros = variables.place(jnp.zeros(self.num_experts, jnp.float32), ((),))
             self.router["balance"] = variables.wrap(BalanceBias, zeros, ((),))
-        # This checks the keywords of `route` before the large arrays are made.
-        jax.eval_shape(self._route, jax.ShapeDtypeStruct((1, self.hidden), jnp.float32))
         matrices = [key for key in MATRICES if has_gate or key != "gate"]
         biases = [f"{key}_bias" for key in matrices if use_bias]
         self.experts = make({key: SHAPES[key] for key in matrices + biases})
@@ -188,7 +185,9 @@ class MoE(nnx.Module):
             CheckpointError: It names the unknown family, the dense layer, or the file or tensor
                 that is missing, damaged or left over.
         """
-        layer, axis_name = as_integer("layer", layer, least=0), axes.expert_axes(axis_name)
+        layer, axis_name = as_integer("layer", layer, least=0), _as_expert_axes(axis_name)
+        if isinstance(jnp.zeros(()), jax.core.Tracer):
+            raise ValueError("from_pretrained reads files, so call it outside jit and eval_shape")
         checkpoint = Checkpoint(folder_or_hub_id, revision)
         stored = families.read_arguments(checkpoint)
         if fixed := [name for name in options if name in _FIXED_BY_CHECKPOINT]:
@@ -206,6 +205,12 @@ class MoE(nnx.Module):
         variables.fill(module.shared, readers.get("shared", {}))
         variables.fill(module.experts, readers["experts"], module.num_experts)
         return module
+
+    @classmethod
+    def stack(cls, layers: Sequence[Self]) -> Self:
+        """Makes one module for `nnx.scan`, whose arrays and annotations lead with the layers."""
+        _as_expert_axes(layers[0].axis_name)
+        return jax.tree.map(variables.stack, *layers, is_leaf=lambda x: isinstance(x, nnx.Variable))
 
     @overload
     def __call__(
@@ -228,9 +233,14 @@ class MoE(nnx.Module):
                 give zeros, and count in neither the loss nor the load.
             return_aux: Return a pair of the result and an `Aux`.
         """
-        given = x = self._as_tokens(x)
+        given = self._as_tokens(x)
+        # A device needs whole tokens, and the same ones as those that share its experts' width.
+        leading = (
+            splits.without(names, self.feature_axes) for names in splits.typed_axes(given)[:-1]
+        )
+        x = splits.reshard(given, splits.spec(*leading))
         is_real = None if mask is None else _as_mask(mask, x)[..., None]
-        x = _zero_padding(splits.reshard(x, splits.spec(*splits.typed_axes(x)[:-1])), is_real)
+        x = _zero_padding(x, is_real)
         if x.ndim == 1:
             x, is_real = jax.tree.map(lambda a: a[None], (x, is_real))
         logits, expert_ids, weights = self._route(x)
@@ -240,7 +250,7 @@ class MoE(nnx.Module):
             x := x.astype(self.dtype),
             expert_ids,
             weights,
-            variables.arrays_of(self.experts),
+            self._read(self.experts, self.width),
             num_experts=self.num_slots,
             axis_name=self.axis_name,
             activation=self.activation,
@@ -250,7 +260,7 @@ class MoE(nnx.Module):
         )
         y, load = y if return_aux else (y, None)
         y = splits.reshard(y, jax.typeof(x).sharding.spec)
-        if self.shared:
+        if self.shared_width:
             y += _zero_padding(self._apply_shared(x), is_real)
         y = splits.reshard(y.reshape(given.shape), jax.typeof(given).sharding.spec)
         if load is None:
@@ -274,6 +284,10 @@ class MoE(nnx.Module):
         bias, counts = self.router["balance"], as_array("expert_counts", expert_counts)
         if counts.shape != bias.shape:
             raise ValueError(f"expert_counts must have shape {bias.shape}; got {counts.shape}")
+        if bias.dtype != jnp.float32:
+            raise TypeError(
+                f"the bias must stay in float32, as {bias.dtype} would lose the updates"
+            )
         counts = counts.astype(jnp.float32)
         excess = counts * self.num_experts - counts.sum(axis=-1, keepdims=True)
         bias[...] -= self.bias_speed * jnp.sign(excess)
@@ -291,6 +305,7 @@ class MoE(nnx.Module):
                 variables.store(group, key, dequantize(matrix, dtype))
 
     def _matrices(self) -> Iterator[tuple[nnx.Dict, str, Any]]:
+        _as_expert_axes(self.axis_name)
         for group in self.experts, self.shared:
             for key in MATRICES:
                 if key in group:
@@ -320,21 +335,49 @@ class MoE(nnx.Module):
             scale=self.scale,
         )
 
+    def _read(self, group: nnx.Dict, width: int) -> dict[str, Any]:
+        """Inside `shard_map`, it gathers H and checks that F is this device's share."""
+        params = variables.arrays_of(group, _manual(self.fsdp_axes))
+        wanted = self.hidden, width // axes.count_devices(_manual(self.feature_axes))
+        if (found := values_of(params["up"]).shape[-2:]) != wanted:
+            raise ValueError(
+                f"an expert's 'up' has shape {found}, and should have {wanted}; inside shard_map, "
+                "split the module's state as nnx.get_partition_spec says"
+            )
+        return params
+
     def _apply_shared(self, x: Array) -> Array:
         """Every device has these experts, or its share of their width."""
-        mesh, w = get_abstract_mesh(), {}
-        features = splits.without(self.feature_axes, sum(splits.typed_axes(x), mesh.manual_axes))
-        for key, matrix in variables.arrays_of(self.shared).items():
+        summed, w = _manual(self.feature_axes), {}
+        features = splits.without(self.feature_axes, summed)
+        for key, matrix in self._read(self.shared, self.shared_width).items():
             matrix = dequantize(matrix, x.dtype) if isinstance(matrix, Quantized) else matrix
             dims = (features if letter == "S" else () for letter in _SHARED_SHAPES[key])
             w[key] = splits.reshard(matrix.astype(x.dtype), splits.spec(*dims))
-        inner = activations.apply(
-            self.activation, [x @ w[key] for key in ("gate", "up") if key in w]
+        projections = [x @ w[key] for key in ("gate", "up") if key in w]
+        inner = activations.apply(self.activation, projections).astype(x.dtype)
+        sharding = jax.typeof(x).sharding if get_abstract_mesh().explicit_axes else None
+        y = jnp.matmul(inner, w["down"], out_sharding=sharding)
+        return lax.psum(y, summed) if summed else y
+
+
+def _manual(names: axes.Axes) -> axes.Axes:
+    return tuple(name for name in names if name in get_abstract_mesh().manual_axes)
+
+
+def _as_expert_axes(axis_name: Any) -> axes.Axes:
+    if get_abstract_mesh().empty or _manual(names := axes.expert_axes(axis_name)):
+        raise ValueError("make or change MoE under jax.set_mesh, and not inside shard_map")
+    return names
+
+
+def _as_dtype(name: str, value: Any) -> np.dtype:
+    if (dtype := dtypes.as_float(name, value)) not in FLOAT_TYPES:
+        raise TypeError(
+            f"{name} must be bfloat16, float16 or float32; got {dtype}. For FP8, pass "
+            "compute_dtype or call quantize()"
         )
-        sharding = jax.typeof(x).sharding if mesh.explicit_axes else None
-        y = jnp.matmul(inner.astype(x.dtype), w["down"], out_sharding=sharding)
-        manual = tuple(name for name in self.feature_axes if name in mesh.manual_axes)
-        return lax.psum(y, manual) if manual else y
+    return dtype
 
 
 def _as_splitting(keyword: str, value: Any, taken: axes.Axes, **sizes: int) -> axes.Axes:

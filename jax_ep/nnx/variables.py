@@ -39,7 +39,14 @@ def wrap(kind: type[nnx.Variable], array: Array, dims: Columns) -> nnx.Variable:
 
 
 def dims_of(variable: nnx.Variable) -> Columns:
-    return splits.axes_of(jax.P(*variable.get_metadata("out_sharding")))
+    """Layers may have been stacked, or unstacked by `scan`, without their annotations."""
+    dims = splits.axes_of(jax.P(*variable.get_metadata("out_sharding")))
+    return (((),) * variable.ndim + dims)[-variable.ndim :]
+
+
+def stack(*layers: nnx.Variable) -> nnx.Variable:
+    dims = ((), *dims_of(layers[0]))
+    return wrap(type(layers[0]), place(jnp.stack([x[...] for x in layers]), dims), dims)
 
 
 def _in_blocks(shape: Shape, dims: Columns) -> Columns:
@@ -48,9 +55,17 @@ def _in_blocks(shape: Shape, dims: Columns) -> Columns:
     return (*dims[:-2], *(() if cuts_blocks(*pair) else pair[1] for pair in pairs))
 
 
-def arrays_of(group: nnx.Dict) -> dict[str, Any]:
-    """With each FP8 matrix and its scales as one `Quantized`."""
-    arrays = {key: variable[...] for key, variable in group.items()}
+def arrays_of(group: nnx.Dict, gathered: Axes = ()) -> dict[str, Any]:
+    """With each FP8 matrix and its scales as one `Quantized`. `gathered` are manual axes."""
+    arrays = {}
+    for key, variable in vars(group).items():  # `nnx.tabulate` breaks a Dict's own methods.
+        if isinstance(variable, nnx.Variable):
+            array = variable[...]
+            for axis, names in enumerate(dims_of(variable) if gathered else ()):
+                if names := tuple(name for name in names if name in gathered):
+                    array = lax.all_gather(array, names, axis=axis, tiled=True)
+            is_frozen = isinstance(variable, QuantizedWeight)
+            arrays[key] = lax.stop_gradient(array) if is_frozen else array
     return {
         key: Quantized(array, arrays[key + SCALES]) if key + SCALES in arrays else array
         for key, array in arrays.items()
@@ -70,7 +85,9 @@ def store(group: nnx.Dict, key: str, matrix: Array | Quantized) -> None:
     group[key] = wrap(kind, place(values, dims), dims)
 
 
+@functools.partial(jax.jit, static_argnums=1)
 def place(array: Array, dims: Columns) -> Array:
+    """Compiled, because an eager constraint on the Auto axes would undo the Explicit ones."""
     explicit = get_abstract_mesh().explicit_axes
     array = splits.reshard(array, splits.spec(*dims))
     if not get_abstract_mesh().auto_axes:
@@ -102,7 +119,11 @@ def initialize(
 def _draw(key: Array, initializer: Initializer, shape: Shape, dtype: Any, dims: Columns) -> Array:
     """Compiled, so that each device makes only its own part."""
     if len(shape) < 3:
-        return place(initializer(key, shape, dtype), dims)
+        if not isinstance(array := initializer(key, shape, dtype), Array):
+            raise TypeError(
+                "kernel_init must return a plain array, since MoE adds its own sharding"
+            )
+        return place(array, dims)
     keys = jax.random.split(key, shape[0])
     return place(jax.vmap(lambda key: initializer(key, shape[1:], dtype))(keys), dims)
 
