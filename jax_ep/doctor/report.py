@@ -17,9 +17,9 @@ from jax_ep.runtime import (
     nic_choice,
     nvshmem,
     rdma,
+    rdma_checks,
     rdma_plan,
     sockets,
-    transport,
 )
 from jax_ep.runtime.config import Config, findings_in_environment
 from jax_ep.runtime.errors import SetupWarning
@@ -40,7 +40,7 @@ def gather(tree: Sysfs, num_local_gpus: int | None) -> dict[str, Any]:
         addressing.check_fits(config, nic)
         plans.append(rdma_plan.make_plan(config, nic, links, rank, notes))
     tree.notes += [note for plan in plans for note in plan.notes]
-    host = transport.inspect_system(tree, plans[0], ordinal=0)
+    host = rdma_checks.inspect_system(tree, plans[0], ordinal=0)
 
     installed = software.inspect(driver)
     if installed.library is None:
@@ -57,9 +57,9 @@ def gather(tree: Sysfs, num_local_gpus: int | None) -> dict[str, Any]:
         *findings_in_environment(config),
         *advice.on_ports_down(nics),
         *advice.on_sharing(nics, [nic for nic in picks if nic]),
-        *transport.obstacles(plans[0], links, host, version),
-        *transport.on_rails(links, 0),
-        *transport.slowdowns(plans[0], host, version),
+        *rdma_checks.obstacles(plans[0], links, host, version),
+        *rdma_checks.on_rails(links, 0),
+        *rdma_checks.slowdowns(plans[0], host, version),
         *(_on_imex(host) if uses_fabric else ()),
         *(finding for plan in plans for finding in plan.findings),
         *_try_hook(tree, plans[0], installed.library),

@@ -19,9 +19,9 @@ from jax_ep.runtime import (
     nic_choice,
     nvshmem,
     rdma,
+    rdma_checks,
     rdma_plan,
     sockets,
-    transport,
 )
 from jax_ep.runtime.config import Config, settings_that
 from jax_ep.runtime.errors import warn_of
@@ -131,16 +131,16 @@ def _plan_network(
         return None, f"NVSHMEM cannot connect these hosts: {finding}".removesuffix(".")
     tree, process = sysfs.live(), jax.process_index()
     plan, links = _plan_rdma(config, peers, tree)
-    host = transport.inspect_system(tree, plan, native.ordinal())
-    gaps = list(transport.on_rails(links, process))
+    host = rdma_checks.inspect_system(tree, plan, native.ordinal())
+    gaps = list(rdma_checks.on_rails(links, process))
     is_overruled = bool(config.nic) or not plan.named_nic
-    found = [*transport.obstacles(plan, links, host, version), *([] if is_overruled else gaps)]
+    found = [*rdma_checks.obstacles(plan, links, host, version), *([] if is_overruled else gaps)]
     obstacles = on_all_processes("checking the network", lambda: " ".join(map(str, found)), config)
     for peer, obstacle in enumerate(obstacles):
         if obstacle:
             return None, f"process {peer} cannot use the network: {obstacle}".removesuffix(".")
     rdma.log_notes(tree)
-    findings = (*plan.findings, *gaps, *transport.slowdowns(plan, host, version))
+    findings = (*plan.findings, *gaps, *rdma_checks.slowdowns(plan, host, version))
     return dataclasses.replace(plan, findings=findings), ""
 
 

@@ -11,7 +11,7 @@ from jax_ep.network import routes, worlds
 from jax_ep.network.nics import Nic
 from jax_ep.network.system import System
 from jax_ep.network.worlds import Location
-from jax_ep.runtime import rdma_plan, sockets, transport
+from jax_ep.runtime import rdma_checks, rdma_plan, sockets
 from jax_ep.runtime.rdma_plan import Link
 from tests import toolchain
 from tests.network import hosts
@@ -69,8 +69,8 @@ def test_efa_on_an_older_nvshmem_needs_gdrcopy_and_is_slow(version, is_old):
     nic = Nic("rdmap0s0", driver="efa")
     links, system = [Link.of("a", nic)], System(gdrcopy=False, libibverbs=False)
     plan = rdma_plan.make_plan(Config(), nic, links, 0)
-    found = [*transport.obstacles(plan, links, system, version)]
-    found += transport.slowdowns(plan, system, version)
+    found = [*rdma_checks.obstacles(plan, links, system, version)]
+    found += rdma_checks.slowdowns(plan, system, version)
     assert [re.search("GDRCopy|3.6.5", str(x))[0] for x in found] == ["GDRCopy", "3.6.5"] * is_old
 
 

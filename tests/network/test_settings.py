@@ -13,7 +13,7 @@ from jax_ep import Config, SetupWarning
 from jax_ep.network import sizing
 from jax_ep.network.nics import Nic
 from jax_ep.network.system import System
-from jax_ep.runtime import environment, nvshmem, rdma_plan, transport
+from jax_ep.runtime import environment, nvshmem, rdma_checks, rdma_plan
 from jax_ep.runtime.rdma_plan import Link
 from tests.network import hosts
 
@@ -307,5 +307,5 @@ def test_processes_on_different_link_layers_are_told():
     nics = [Nic("mlx5_0", link_layer=layer) for layer in ("InfiniBand", "Ethernet")]
     links = list(map(Link.of, "ab", nics))
     plan = rdma_plan.make_plan(Config(), nics[0], links, 0)
-    (finding,) = transport.obstacles(plan, links, System(), nvshmem.OLDEST_VERSION)
+    (finding,) = rdma_checks.obstacles(plan, links, System(), nvshmem.OLDEST_VERSION)
     assert "cannot reach each other: Ethernet and InfiniBand" in finding.problem
