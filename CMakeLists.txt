@@ -65,8 +65,9 @@ add_library(kernels STATIC
   xla_ffi/protocol/shape.cc
   xla_ffi/protocol/tuning.cc
   xla_ffi/runtime/network_library.cc
-  xla_ffi/runtime/peers.cc
+  xla_ffi/runtime/peer_access.cc
   xla_ffi/runtime/preload.cc
+  xla_ffi/runtime/session.cc
   xla_ffi/runtime/workspace.cc)
 target_link_libraries(kernels PUBLIC options ${CMAKE_DL_LIBS})
 # See preload.cc.
@@ -103,8 +104,7 @@ add_library(matmul STATIC xla_ffi/matmul/matmul.cu)
 set_target_properties(matmul PROPERTIES CUDA_ARCHITECTURES 90a-real)
 target_link_libraries(matmul PUBLIC kernels)
 
-add_library(handlers OBJECT
-  xla_ffi/handlers/handlers.cc xla_ffi/handlers/matmul_handlers.cc xla_ffi/runtime/registry.cc)
+add_library(handlers OBJECT xla_ffi/handlers/handlers.cc xla_ffi/handlers/matmul_handlers.cc)
 target_include_directories(handlers SYSTEM PUBLIC ${XLA_INCLUDE_DIR})
 target_link_libraries(handlers PUBLIC kernels matmul)
 

@@ -9,7 +9,7 @@ import pytest
 
 import jax_ep
 from jax_ep import launch
-from jax_ep.runtime import jax_version, one_process
+from jax_ep.runtime import jax_version, session
 from tests import host_kernels
 
 # Child processes share this one's GPU.
@@ -51,7 +51,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "full: runs only with --full")
     if config.getoption("host_kernels"):
-        host_kernels.install()
+        host_kernels.install(as_one_process=config.getoption("one_process"))
         config.option.backend = "cuda"
     if size := config.getoption("ranks_per_domain"):
         os.environ["JAX_EP_RANKS_PER_NVLINK_DOMAIN"] = size
@@ -60,8 +60,6 @@ def pytest_configure(config):
     if not (jax.distributed.is_initialized() or launch.join()):
         jax.config.update("jax_num_cpu_devices", 8)
     jax.config.update("jax_default_matmul_precision", "highest")
-    if config.getoption("one_process"):
-        host_kernels.pretend_to_be_one_process(setattr, range(jax.device_count()))
     with warnings.catch_warnings():
         # It comes once, so no test sees it. They are how we learn whether a newer jax works.
         warnings.filterwarnings("default", jax_version.UNTESTED)
@@ -75,7 +73,7 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_runtest_setup(item):
-    if item.path.match("suite/test_domains.py") and one_process.gpus():
+    if item.path.match("suite/test_domains.py") and session.current().transport.connects_on_demand:
         pytest.skip("one process has no network between its GPUs")
     if item.originalname == "test_a_token_crosses_once_for_each_target":
         processes = [process for domain in jax_ep.nvlink_domains() or () for process in domain]

@@ -4,11 +4,13 @@ Only the code that moves rows, the launches, CUDA and NVSHMEM are replaced, by h
 host_cuda.cc in tests/native.
 """
 
+import contextlib
 import ctypes
 import functools
 import json
 import os
 import tempfile
+import types
 
 import jax
 import jax.numpy as jnp
@@ -18,11 +20,11 @@ from jax.extend.core import Primitive
 
 from jax_ep import _compat
 from jax_ep.backends import cuda, selection
-from jax_ep.backends.interface import group_devices
 from jax_ep.network import domains
 from jax_ep.ops import primitives
-from jax_ep.runtime import native, one_process, session, stats
-from jax_ep.runtime.bootstrap import Connection
+from jax_ep.runtime import native, session, stats
+from jax_ep.runtime.nvshmem_transport import Heap, Nvshmem
+from jax_ep.runtime.peer_access import PeerAccess
 from jax_ep.runtime.topology import Topology
 from tests import toolchain
 
@@ -31,16 +33,18 @@ SOURCES = [
     "tests/native/host_handlers.cc",
     "tests/native/host_rig.cc",
     "xla_ffi/handlers/handlers.cc",
-    "xla_ffi/runtime/peers.cc",
+    "xla_ffi/runtime/peer_access.cc",
+    "xla_ffi/runtime/session.cc",
     "xla_ffi/runtime/workspace.cc",
     *toolchain.PROTOCOL_SOURCES,
 ]
 
 _library = None
-_current_session, _lower = session.current, cuda.lower
+_lower = cuda.lower
+_for_good = contextlib.ExitStack()
 
 
-def install():
+def install(as_one_process=False):
     """Call it before JAX starts its CPU client."""
     global _library
     # Every rank blocks one of XLA's threads while it waits for the others.
@@ -50,7 +54,7 @@ def install():
     jax.config.update("jax_platforms", "cpu")
     _library = build()
     register(_library)
-    pretend_to_be_connected(_library)
+    _for_good.enter_context(session.using(HostGpus if as_one_process else HostProcesses))
 
 
 def is_installed():
@@ -59,7 +63,6 @@ def is_installed():
 
 def all_stats():
     """What `jax_ep.stats()` would return on each device."""
-    session.current()
     totals = np.zeros(1 << 15, np.int64)
     for process in range(jax.device_count()):
         length = _library.host_stats(process, ctypes.c_void_p(totals.ctypes.data))
@@ -68,7 +71,7 @@ def all_stats():
 
 def register(library):
     for operation in native.extension().Operation:
-        for variant in "", "_in_one_process", "_overlapping":
+        for variant in "", "_uncaptured":
             name = f"jax_ep_{operation.name}{variant}"
             handler = jax.ffi.pycapsule(library.host_handler(name.encode()))
             jax.ffi.register_ffi_target(name, handler, platform="cpu")
@@ -82,48 +85,61 @@ def register(library):
     _compat.lower_on_communication_stream = lambda rule, *arguments: rule(*arguments)
 
 
-def pretend_to_be_connected(library):
-    """Each device counts as a process, which has mapped all the others."""
+class OnHost:
+    """Makes a transport call the library where it would call the extension."""
 
-    @functools.lru_cache(maxsize=1)
-    def connect(workspace_bytes):
-        library.host_connect(jax.device_count(), ctypes.c_int64(workspace_bytes))
+    @property
+    def extension(self):
+        def as_lines(function):
+            function.restype = ctypes.c_char_p
+            return lambda *arguments: list(map(json.loads, function(*arguments).splitlines()))
 
-    def connected():
-        config = _current_session().config
-        connect(config.workspace_bytes)
-        everyone = tuple(range(jax.device_count()))
-        chosen, _ = domains.subdivide((everyone,), config.ranks_per_nvlink_domain, "")
-        reaches = (domains.Reach("this host"),) * len(everyone)
-        return session.Session(config, Connection(3, reaches, Topology(chosen)))
+        def with_ordinals(function):
+            return lambda ordinals, *numbers: as_lines(function)(
+                (ctypes.c_int * len(ordinals))(*ordinals),
+                len(ordinals),
+                *map(ctypes.c_int64, numbers),
+            )
 
-    def process_groups(mesh, layout):
-        return np.vectorize(lambda device: device.id, [np.int32])(group_devices(mesh, layout))
-
-    session.current = connected
-    native.failure = lambda: library.host_failure().decode()
-    cuda._process_groups = process_groups
-
-
-def pretend_to_be_one_process(patch, ordinals):
-    """These devices count as this process's GPUs instead. `patch` is a `setattr`."""
-
-    def as_lines(function):
-        function.restype = ctypes.c_char_p
-        return lambda *arguments: list(map(json.loads, function(*arguments).splitlines()))
-
-    def with_ordinals(function):
-        return lambda ordinals, *numbers: as_lines(function)(
-            (ctypes.c_int * len(ordinals))(*ordinals), len(ordinals), *map(ctypes.c_int64, numbers)
+        return types.SimpleNamespace(
+            survey_gpus=with_ordinals(_library.host_survey_gpus),
+            connect_gpus=with_ordinals(_library.host_connect_gpus),
+            read_stats=as_lines(_library.host_read_stats),
+            disconnect=_library.host_disconnect,
         )
 
-    session.current()  # Makes the rig, whose launchers are the streams.
-    patch(session, "current", _current_session)
-    patch(one_process, "gpus", lambda: [jax.devices()[ordinal] for ordinal in ordinals])
-    patch(native.extension(), "survey_gpus", with_ordinals(_library.host_survey_gpus))
-    patch(native.extension(), "connect_gpus", with_ordinals(_library.host_connect_gpus))
-    patch(native.extension(), "sum_gpu_stats", as_lines(_library.host_sum_gpu_stats))
-    patch(native.extension(), "disconnect_gpus", _library.host_disconnect_gpus)
+    def failure(self):
+        return _library.host_failure().decode()
+
+
+class HostProcesses(OnHost, Nvshmem):
+    """Each device counts as a process, which has mapped all the others."""
+
+    def __init__(self):
+        super().__init__(Heap(), (domains.Reach("this host"),) * jax.device_count(), max_sms=3)
+
+    def open(self, config):
+        _library.host_connect(jax.device_count(), ctypes.c_int64(config.workspace_bytes))
+        self.reconfigure(config)
+
+    def reconfigure(self, config):
+        everyone = tuple(range(jax.device_count()))
+        chosen, _ = domains.subdivide((everyone,), config.ranks_per_nvlink_domain, "")
+        self.adopt(Topology(chosen))
+        self.devices_in_use = jax.devices()
+
+    def close(self, config, has_failed):
+        self.extension.disconnect(not has_failed)
+
+    def find_endpoints(self, devices):
+        return np.vectorize(lambda device: device.id, [np.int32])(devices)
+
+
+class HostGpus(OnHost, PeerAccess):
+    """The devices with these ordinals, or all, count as this process's GPUs."""
+
+    def __init__(self, ordinals=None):
+        super().__init__([jax.devices()[x] for x in ordinals] if ordinals else jax.devices())
 
 
 def spoil_devices(isolated=None, full=None, mute=None):

@@ -12,16 +12,12 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_ep
-from jax_ep.backends import cuda
 from tests.test_lowering import CPUS, calls, training_step, two_processes  # noqa: F401
 
 
 @pytest.fixture
-def meshes_seen(two_processes, monkeypatch):  # noqa: F811
-    two_processes()
-    seen = []
-    monkeypatch.setattr(cuda, "_process_groups", lambda m, _: seen.append(m) or np.int32([[0, 1]]))
-    return seen
+def meshes_seen(two_processes):  # noqa: F811
+    return two_processes().seen
 
 
 def layer(ids, x, weights, expert_fn=lambda _, rows, __: jnp.sin(rows), params=(), **options):
@@ -56,7 +52,8 @@ def test_one_plan_serves_all_rounds_on_the_meshs_devices(meshes_seen, axis_type)
     # The first dispatch is the one in which the ranks agree on the rounds.
     assert calls(lowered) == ["plan", "dispatch", *one_round, *one_round]
     assert "all_gather" not in lowered.as_text()
-    assert [found.devices.tolist() for found in meshes_seen] == [mesh.devices.tolist()] * 8
+    groups = mesh.devices.swapaxes(1, 2).reshape(4, 2)
+    assert [found.tolist() for found in meshes_seen] == [groups.tolist()] * 8
     # Groups agree among themselves only where the compiler has an axis, and so may permute.
     assert count_maxima(lowered) == 1
     assert count_maxima(lower(make_mesh((2, 2, 1), axis_type))) == 0

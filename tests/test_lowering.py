@@ -1,5 +1,6 @@
 """The programs that are emitted for a GPU, and the choice of backend. None is run here."""
 
+import contextlib
 import re
 import types
 import warnings
@@ -12,12 +13,14 @@ from jax.sharding import AbstractMesh, AxisType, Mesh
 from jax.sharding import PartitionSpec as P
 
 import jax_ep
-from jax_ep.backends import cuda, selection
-from jax_ep.backends.interface import Layout
+from jax_ep.backends import selection
+from jax_ep.backends.interface import Layout, group_devices
 from jax_ep.network.domains import Reach
-from jax_ep.runtime import native, one_process, session
-from jax_ep.runtime.bootstrap import Connection
+from jax_ep.runtime import native, session
+from jax_ep.runtime.nvshmem_transport import Heap, Nvshmem
+from jax_ep.runtime.peer_access import PeerAccess
 from jax_ep.runtime.topology import Topology
+from jax_ep.runtime.transport import Transport
 
 CPUS = jax.devices("cpu")
 
@@ -49,18 +52,33 @@ def forget_warnings():
     jax.clear_caches()
 
 
+class TwoProcesses(Nvshmem):
+    """Takes any group for the GPUs of two processes, and notes its devices in `seen`."""
+
+    def __init__(self, topology=None, hosts="aa"):
+        super().__init__(Heap(), tuple(map(Reach, hosts)), max_sms=16, network_sms=5)
+        self.given, self.seen = topology, []
+
+    def open(self, config):
+        self.adopt(self.given)
+
+    def find_endpoints(self, devices):
+        self.seen.append(devices)
+        return np.int32([[1, 0]])
+
+
 @pytest.fixture
-def two_processes(monkeypatch):
-    """Pretends that two CPU devices are the GPUs of two connected processes."""
+def two_processes():
+    """Starts a session with `TwoProcesses`, and returns that."""
 
     def connect(domains=((0, 1),), hosts="aa", obstacle="", **settings):
-        reaches = tuple(map(Reach, hosts))
-        connection = Connection(16, reaches, Topology(domains, obstacle), network_sms=5)
-        state = session.Session(jax_ep.Config(**settings), connection)
-        monkeypatch.setattr(session, "current", lambda: state)
-        monkeypatch.setattr(cuda, "_process_groups", lambda *_: np.int32([[1, 0]]))
+        transport = TwoProcesses(Topology(domains, obstacle), hosts)
+        stack.enter_context(session.using(lambda: transport))
+        jax_ep.initialize(jax_ep.Config(**settings))
+        return transport
 
-    return connect
+    with contextlib.ExitStack() as stack:
+        yield connect
 
 
 def test_a_training_step_is_kernels_alone():
@@ -81,7 +99,7 @@ def test_overlap_moves_every_call_to_the_communication_stream(two_processes):
         text = lower(training_step(layer), num_ranks).as_text()
         assert len(re.findall(r'\bcall @.*_xla_stream_annotation = "collective"', text)) == 4
         assert text.count("num_sms = 16 ") == 4
-        assert len(re.findall(r"custom_call @jax_ep_\w+_overlapping\(", text)) == 4
+        assert len(re.findall(r"custom_call @jax_ep_\w+_uncaptured\(", text)) == 4
 
 
 def test_a_decode_step_is_two_launches_and_nothing_else():
@@ -165,22 +183,19 @@ def test_the_workspace_sizes_in_the_docs_suffice_for_one_pass(num_ranks, num_tok
         assert max(map(int, re.findall(r"\d+", str(error.value)))) <= limit
 
 
-def test_the_devices_are_known_when_some_axes_are_left_to_the_compiler(two_processes, monkeypatch):
-    two_processes()
-    seen = []
-    monkeypatch.setattr(cuda, "_process_groups", lambda m, _: seen.append(m) or np.int32([[0, 1]]))
+def test_the_devices_are_known_when_some_axes_are_left_to_the_compiler(two_processes):
+    seen = two_processes().seen
     mesh = Mesh(np.reshape(CPUS[3::-1], (2, 2)), ("tensor", "ep"))
     assert len(calls(lower(layer, mesh=mesh, axis_names={"ep"}))) == 3
-    assert [found.devices.tolist() for found in seen] == [mesh.devices.tolist()] * 3
+    assert [found.tolist() for found in seen] == [mesh.devices.tolist()] * 3
 
 
 def test_groups_follow_the_meshs_devices():
     devices = np.array([types.SimpleNamespace(process_index=p) for p in [5, 2, 7, 0, 1, 3, 6, 4]])
     mesh = types.SimpleNamespace(devices=devices.reshape(2, 2, 2), axis_names=("a", "b", "c"))
     layout = Layout(("c", "a"), 4, 4, 0, 1, "cuda")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(cuda, "Mesh", types.SimpleNamespace)
-        assert cuda._process_groups(mesh, layout).tolist() == [[5, 1, 2, 3], [7, 6, 0, 4]]
+    endpoints = Transport().find_endpoints(group_devices(mesh, layout))
+    assert endpoints.tolist() == [[5, 1, 2, 3], [7, 6, 0, 4]]
 
 
 def assert_falls_back(reason, **options):
@@ -204,14 +219,16 @@ def test_a_mesh_of_foreign_devices():
     assert_falls_back("not this process's NVIDIA GPUs", num_ranks=2)
 
 
-def test_one_process_whose_driver_fails(monkeypatch):
+def test_one_process_whose_driver_fails():
     def fail(_):
         raise RuntimeError("the driver is too old")
 
-    monkeypatch.setattr(one_process, "gpus", lambda: CPUS)
-    monkeypatch.setattr(native.extension(), "survey_gpus", fail)
-    assert_falls_back("the driver is too old", num_ranks=2)
-    assert jax_ep.nvlink_domains() is None
+    class Failing(PeerAccess):
+        extension = types.SimpleNamespace(survey_gpus=fail)
+
+    with session.using(lambda: Failing(CPUS)):
+        assert_falls_back("the driver is too old", num_ranks=2)
+        assert jax_ep.nvlink_domains() is None
 
 
 def test_beyond_the_kernels_limits():
@@ -252,10 +269,9 @@ def test_the_nics_set_the_default_sms_but_not_for_decoding(two_processes, where,
     assert re.findall(r"is_direct = (\d)", text) == ["1", "0", "1", "0"]
 
 
-def test_before_initialize(monkeypatch):
-    monkeypatch.setattr(session, "_session", None)
-    monkeypatch.setattr(cuda, "_process_groups", lambda *_: np.int32([[0, 1]]))
-    assert_falls_back(r"initialize\(\) has not been called", num_ranks=2)
+def test_before_initialize():
+    with session.using(TwoProcesses):
+        assert_falls_back(r"initialize\(\) has not been called", num_ranks=2)
 
 
 def test_an_extension_of_another_version(monkeypatch):

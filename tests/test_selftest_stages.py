@@ -22,6 +22,7 @@ from jax_ep import __main__ as command_line
 from jax_ep import launch
 from jax_ep.runtime import native, session
 from jax_ep.runtime.errors import CommunicationError
+from jax_ep.runtime.transport import Transport
 from jax_ep.selftest import child, cluster, hosts, kit, schedule, suite, task, worker
 from jax_ep.selftest.hosts import Host
 from jax_ep.selftest.options import Options
@@ -308,6 +309,18 @@ def test_an_address_that_does_not_work_is_named(rank, words):
             task.run(Options(start_timeout_s=0.3), place, Host("here"))
 
 
+@pytest.fixture
+def without_nvshmem():
+    class Broken(Transport):
+        def open(self, config):
+            self.obstacle = "no NVSHMEM"
+
+    with session.using(Broken):
+        session.initialize()
+        yield
+
+
+@pytest.mark.usefixtures("without_nvshmem")
 @pytest.mark.parametrize("num_processes", [1, 2])
 def test_a_gpu_without_the_kernels_is_a_failure(monkeypatch, num_processes):
     def extension():
@@ -319,7 +332,6 @@ def test_a_gpu_without_the_kernels_is_a_failure(monkeypatch, num_processes):
     monkeypatch.setattr(native, "is_nvidia", lambda device: True)
     monkeypatch.setattr(native, "extension", extension)
     monkeypatch.setattr(worker.jax_ep, "nvlink_domains", lambda: None)
-    monkeypatch.setattr(session, "current", lambda: session.Session(None, obstacle="no NVSHMEM"))
     line = types.SimpleNamespace(send=lambda kind, **fields: None, give_up=sys.exit)
     worker._connect(line, {"gpu": 0}, Options(backend="xla"))
     reason = "no extension" if num_processes == 1 else "no NVSHMEM"

@@ -10,9 +10,9 @@
 #include "xla_ffi/runtime/driver.h"
 #include "xla_ffi/runtime/network_library.h"
 #include "xla_ffi/runtime/nvshmem.h"
-#include "xla_ffi/runtime/peers.h"
+#include "xla_ffi/runtime/peer_access.h"
 #include "xla_ffi/runtime/qp_hook.h"
-#include "xla_ffi/runtime/registry.h"
+#include "xla_ffi/runtime/session.h"
 #include "xla_ffi/runtime/workspace.h"
 
 namespace nb = nanobind;
@@ -32,7 +32,7 @@ nb::dict describe_targets() {
     if (target.initialize) {
       stages["initialize"] = nb::capsule(reinterpret_cast<void*>(target.initialize));
     }
-    targets[target.name] = stages;
+    targets[target.name.c_str()] = stages;
   }
   return targets;
 }
@@ -86,17 +86,6 @@ void start_nvshmem(int ordinal, const nb::bytes& unique_id, int pe, int num_pes)
   nvshmem::start(id, pe, num_pes);
 }
 
-// Returns the processes whose workspaces are mapped here.
-std::vector<int> connect(int ordinal, int process, const std::vector<int>& world, int num_processes,
-                         int64_t num_workspace_bytes) {
-  const nb::gil_scoped_release release;
-  use_device(ordinal);
-  const std::vector<char*> workspaces =
-      nvshmem::allocate(process, world, num_processes, num_workspace_bytes);
-  registry::open(open_endpoint(process, workspaces, num_workspace_bytes));
-  return registry::endpoint().mapped();
-}
-
 void attach_network(int ordinal) {
   const nb::gil_scoped_release release;
   static bool is_attached = false;  // NVSHMEM is never stopped, so this outlasts a workspace.
@@ -113,14 +102,8 @@ std::vector<int> handshake(int ordinal, const std::vector<int>& processes, bool 
   use_device(ordinal);
   const std::unique_ptr<Launcher> launcher =
       by_network ? network_library::launcher(nullptr) : std::make_unique<StreamLauncher>(nullptr);
-  return shake_hands(registry::endpoint(), *launcher, processes,
+  return shake_hands(session::transport().endpoint(ordinal), *launcher, processes,
                      by_network ? Contact::kNetwork : Contact::kMapping, word, listen_ns);
-}
-
-std::vector<uint64_t> read_stats(int ordinal) {
-  const nb::gil_scoped_release release;
-  use_device(ordinal);
-  return copy_stats(registry::endpoint());
 }
 
 // For each launch: its chunks, the slices and bytes of tables that it forwards, and the bytes that
@@ -141,21 +124,14 @@ std::vector<std::tuple<int, int, int64_t, int64_t>> describe_passes(const Shape&
   return passes;
 }
 
-// Freeing is collective, so it must be skipped when a peer is gone.
-void disconnect(int ordinal, bool free_workspace) {
-  const nb::gil_scoped_release release;
-  use_device(ordinal);
-  char* workspace = registry::close();
-  if (free_workspace) nvshmem::free(workspace);
-}
-
-// For each GPU, the fields of its `peers::Status`.
+// For each GPU, the fields of its `peer_access::Status`.
 std::vector<std::tuple<std::string, int, std::vector<int>>> connect_gpus(
     const std::vector<int>& ordinals, int64_t num_workspace_bytes, uint64_t listen_ns) {
-  std::vector<peers::Gpu> gpus;
+  std::vector<peer_access::Gpu> gpus;
   for (int ordinal : ordinals) gpus.push_back({ordinal, ordinal});
   std::vector<std::tuple<std::string, int, std::vector<int>>> statuses;
-  for (const peers::Status& status : peers::connect(gpus, num_workspace_bytes, listen_ns)) {
+  for (const peer_access::Status& status :
+       peer_access::connect(gpus, num_workspace_bytes, listen_ns)) {
     statuses.emplace_back(status.obstacle, status.num_sms, status.heard);
   }
   return statuses;
@@ -228,16 +204,14 @@ NB_MODULE(_jax_ep_native, module) {
     return nb::bytes(id.data(), id.size());
   });
   module.def("start_nvshmem", start_nvshmem);
-  module.def("connect", connect);
   module.def("attach_network", attach_network);
   module.def("handshake", handshake);
-  module.def("read_stats", read_stats);
-  module.def("disconnect", disconnect);
-  module.def("failure", [] { return registry::failure() + peers::failure(); });
 
   using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
-  module.def("survey_gpus", peers::survey, WithoutGil());
+  module.def("connect", nvshmem::connect, WithoutGil());
+  module.def("survey_gpus", peer_access::survey, WithoutGil());
   module.def("connect_gpus", connect_gpus, WithoutGil());
-  module.def("sum_gpu_stats", peers::read_stats, WithoutGil());
-  module.def("disconnect_gpus", peers::disconnect, WithoutGil());
+  module.def("read_stats", session::read_stats, WithoutGil());
+  module.def("disconnect", session::close, WithoutGil());
+  module.def("failure", session::failure);
 }

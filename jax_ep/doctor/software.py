@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from jax_ep import __version__, launch
 from jax_ep.network.advice import Finding
 from jax_ep.network.gpus import Driver, Gpu
-from jax_ep.runtime import build, native, nvshmem, one_process
+from jax_ep.runtime import build, native, nvshmem, peer_access
 from jax_ep.runtime.build import CUDA_MAJOR_VERSIONS, Mismatch
 from jax_ep.runtime.native import MIN_COMPUTE_CAPABILITY, KernelsUnavailable
 
@@ -174,10 +174,10 @@ def _on_one_process(num_gpus: int) -> str:
     if num_gpus == 1:
         return ""
     try:
-        reaches = one_process.survey(range(num_gpus))
+        reaches = peer_access.survey(native.extension(), range(num_gpus))
     except KernelsUnavailable as error:
         return f"One process that drives several gets the xla backend, because {error}"
-    if pair := one_process.find_unmapped(range(num_gpus), reaches):
+    if pair := peer_access.find_unmapped(range(num_gpus), reaches):
         return (
             f"GPUs {pair[0]} and {pair[1]} have no peer access, so in one process an expert group "
             "with both gets the xla backend"

@@ -1,63 +1,68 @@
 """`initialize`, `shutdown` and `check`, and the state between them."""
 
 import contextlib
-import dataclasses
 import threading
-import time
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jax_ep._version import __version__
-from jax_ep.runtime import (
-    bootstrap,
-    build,
-    jax_version,
-    native,
-    nvshmem,
-    one_process,
-    rdma,
-    rendezvous,
-    topology,
-)
+from jax_ep.runtime import build, jax_version, native, nvshmem, peer_access, rendezvous
 from jax_ep.runtime.config import Config, settings_that
 from jax_ep.runtime.errors import CommunicationError, warn_of
 from jax_ep.runtime.native import KernelsUnavailable
+from jax_ep.runtime.nvshmem_transport import Heap, Nvshmem
+from jax_ep.runtime.transport import Placement, Transport
 
 
-@dataclasses.dataclass(frozen=True)
-class Session:
-    """Without a `connection`, `obstacle` says why kernels cannot reach other processes.
-
-    A process that drives several GPUs has `peers` instead, once a program has needed them.
-    """
-
+class Session(NamedTuple):
     config: Config
-    connection: bootstrap.Connection | None = None
-    obstacle: str = "this process has no NVIDIA GPU"
-    peers: one_process.Peers | None = None
+    transport: Transport
 
 
+def choose_transport() -> Transport:
+    if jax.process_count() > 1 and native.is_nvidia(jax.local_devices()[0]):
+        return Nvshmem(_heap)
+    gpus = peer_access.gpus()
+    return peer_access.PeerAccess(gpus) if gpus else Transport()
+
+
+_heap = Heap()
 _session: Session | None = None
 _failure = ""  # One that the extension does not hold.
+_make_transport: Callable[[], Transport] = choose_transport
 _changing = threading.RLock()  # Any thread that lowers a program may start the session.
 
 
 def current() -> Session:
     """The session in force. Before `initialize`, its settings come from the environment."""
-    return _session or Session(Config(), obstacle="jax_ep.initialize() has not been called")
+    return _session or Session(Config(), _make_transport())
 
 
-def connect_gpus() -> one_process.Peers:
-    """For a process that drives several GPUs. The first call starts the session if need be."""
+@contextlib.contextmanager
+def using(make_transport: Callable[[], Transport]) -> Iterator[None]:
+    """Sets the session aside, still open. Meanwhile, new ones get their transports from this."""
+    global _session, _failure, _make_transport
+    outer = _session, _failure, _make_transport
+    _session, _failure, _make_transport = None, "", make_transport
+    try:
+        yield
+    finally:
+        _session, _failure, _make_transport = outer
+
+
+def place(endpoints: np.ndarray, shape: Any) -> Placement:
+    """`Transport.place`. If that connects, the session starts."""
     global _session, _failure
     with _changing:
-        if _session is None:
-            _session, _failure = _start(Config()), ""
-        peers = _session.peers or one_process.connect(_session.config)
-        _session = dataclasses.replace(_session, peers=peers)
-        return peers
+        state = current()
+        try:
+            return state.transport.place(endpoints, shape, state.config)
+        finally:
+            if _session is None and state.transport.generation:
+                _session, _failure = state, ""
 
 
 def record_failure(message: str) -> None:
@@ -91,34 +96,30 @@ def initialize(config: Config | None = None) -> None:
 
 def _configure(config: Config) -> None:
     global _session, _failure
-    if _session and _session.peers and config.workspace_bytes != _session.config.workspace_bytes:
+    has_workspaces = _session is not None and _session.transport.generation
+    if has_workspaces and config.workspace_bytes != current().config.workspace_bytes:
+        if not current().transport.connects_on_demand:
+            raise ValueError(
+                f"workspace_bytes is already {current().config.workspace_bytes}; "
+                "call jax_ep.shutdown() before changing it"
+            )
         check()  # Starting afresh would hide a failure.
         shutdown()
-    if (
-        _session
-        and _session.connection
-        and config.workspace_bytes != _session.config.workspace_bytes
-    ):
-        raise ValueError(
-            f"workspace_bytes is already {_session.config.workspace_bytes}; "
-            "call jax_ep.shutdown() before changing it"
-        )
-    bootstrap.check_unchanged(config)
+    previous = _session
+    transport = previous.transport if previous else _make_transport()
+    transport.check_config(config)
     if jax.process_count() > 1:
         _agree_on(config)
-    previous = _session
     if previous is None:
-        _session, _failure = _start(config), ""
+        transport.open(config)
+        _failure = ""
     else:
-        _session = _reconfigure(previous, config)
+        transport.reconfigure(config)
+    _session = Session(config, transport)
     if _session != previous:
         jax.clear_caches()  # Compiled programs hold the settings and the choice of backend.
-    if previous is None and _session.connection:
-        mapped = _session.connection.reaches[jax.process_index()].mapped
-        rdma.confirm(num_remote_peers=jax.process_count() - len(mapped))
-    if _session != previous and _session.connection:
-        warn_of(_session.connection.topology.findings)
-    if previous is None and _has_nvidia_gpu():
+        transport.warn(is_new=previous is None)
+    if previous is None and native.is_nvidia(jax.local_devices()[0]):
         _warn_of_mismatch()
 
 
@@ -134,31 +135,13 @@ def _warn_of_mismatch() -> None:
         pass
 
 
-def _reconfigure(session: Session, config: Config) -> Session:
-    if (connection := session.connection) is not None:
-        wait_for_queued_work()
-        arranged = topology.arrange(
-            config, connection.reaches, connection.start_obstacle, connection.topology
-        )
-        connection = dataclasses.replace(connection, topology=arranged)
-    return dataclasses.replace(session, config=config, connection=connection)
-
-
 def nvlink_domains() -> tuple[tuple[int, ...], ...] | None:
     """The processes of each NVLink domain. None unless `initialize` has connected several GPUs.
 
     In one process with several GPUs: the indices in `jax.devices()` of GPUs that map each other.
     """
-    state = current()
-    if state.connection is not None:
-        return state.connection.topology.domains
-    if not one_process.gpus():
-        return None
-    try:
-        reaches = state.peers.reaches if state.peers else one_process.survey()
-    except KernelsUnavailable:
-        return None
-    return one_process.find_domains(reaches, state.config)
+    config, transport = current()
+    return transport.find_domains(config)
 
 
 def _agree_on(config: Config) -> None:
@@ -172,21 +155,6 @@ def _agree_on(config: Config) -> None:
                     f"{name} is {value} on process {jax.process_index()} but {theirs.get(name)} "
                     f"on process {process}. It must be the same on all processes."
                 )
-
-
-def _start(config: Config) -> Session:
-    if not _has_nvidia_gpu():
-        return Session(config)
-    if jax.process_count() == 1:
-        return Session(config, obstacle="this job has no other process")
-    try:
-        return Session(config, bootstrap.connect(config))
-    except KernelsUnavailable as error:
-        return Session(config, obstacle=str(error))
-
-
-def _has_nvidia_gpu() -> bool:
-    return native.is_nvidia(jax.local_devices()[0])
 
 
 def shutdown() -> None:
@@ -204,29 +172,12 @@ def shutdown() -> None:
     with _changing:
         if _session is None:
             return
-        session, _session = _session, None
+        (config, transport), _session = _session, None
         jax.clear_caches()
-        if session.connection is None and session.peers is None:
-            return
-        wait_for_queued_work(session.peers)
-        record_failure(native.failure())
-        if session.peers is None:
-            _leave_job(session.config)
-        else:
-            one_process.disconnect(session.config)
-
-
-def _leave_job(config: Config) -> None:
-    all_are_well = False
-    try:
-        if _failure:
-            with contextlib.suppress(CommunicationError):
-                rendezvous.post("jax_ep.shutdown()", False)
-        else:
-            timeout_s = config.timeout_s
-            all_are_well = all(rendezvous.all_gather("jax_ep.shutdown()", True, timeout_s))
-    finally:
-        bootstrap.disconnect(config, all_are_well)
+        if transport.generation:
+            transport.wait_for_queued_work()
+            record_failure(transport.failure())
+            transport.close(config, has_failed=bool(_failure))
 
 
 def check(*, wait: bool = True) -> None:
@@ -237,22 +188,8 @@ def check(*, wait: bool = True) -> None:
             With False the call costs microseconds, and sees only operations that have finished.
     """
     state = _session
-    if wait and state is not None and (state.connection or state.peers):
-        wait_for_queued_work(state.peers)
-    if message := _failure or native.failure():
+    transport = state.transport if state else Transport()  # A stale CUDA graph can still fail.
+    if wait:
+        transport.wait_for_queued_work()
+    if message := _failure or transport.failure():
         raise CommunicationError(message)
-
-
-def wait_for_queued_work(peers: one_process.Peers | None = None) -> None:
-    devices = list(peers.in_use) if peers else jax.local_devices()[:1]
-    # A device runs programs in order. Polling, because after a failure the queue may never drain:
-    # XLA's own collectives wait for a dead rank without a bound.
-    with jax.set_mesh(None):
-        markers = [_run_marker(jax.device_put(np.int32(0), device)) for device in devices]
-    while not all(marker.is_ready() for marker in markers) and not native.failure():
-        time.sleep(50e-6)
-
-
-@jax.jit
-def _run_marker(x: jax.Array) -> jax.Array:
-    return x + 1

@@ -2,10 +2,9 @@
 
 import dataclasses
 
-import jax
 import numpy as np
 
-from jax_ep.runtime import native, one_process, session
+from jax_ep.runtime import session
 
 _NUM_TRAFFIC_TOTALS = 3
 
@@ -53,23 +52,20 @@ def stats(*, reset: bool = False, wait: bool = True) -> Stats:
             answers while a kernel is waiting for a peer, and shows for whom.
     """
     global _baseline
-    state = session.current()
-    connection = state.connection or (state.peers if state.peers and state.peers.in_use else None)
-    if connection is None:
-        num_peers = len(one_process.gpus()) or jax.process_count()
+    transport = session.current().transport
+    num_peers = transport.count_endpoints()
+    if not transport.devices_in_use:
         zeros = np.zeros(_NUM_TRAFFIC_TOTALS + 2 * num_peers, np.int64)
         return dataclasses.replace(unpack(zeros, num_peers), is_recorded=False)
     if wait:
-        session.wait_for_queued_work(state.peers)
-    extension = native.extension()
-    found = extension.sum_gpu_stats() if state.peers else extension.read_stats(native.ordinal())
-    totals = np.array(found, np.int64)
+        transport.wait_for_queued_work()
+    totals = np.array(transport.extension.read_stats(), np.int64)
     generation, earlier = _baseline
     if reset:
-        _baseline = connection.generation, totals.copy()
-    if generation == connection.generation:
+        _baseline = transport.generation, totals.copy()
+    if generation == transport.generation:
         totals[: len(earlier)] -= earlier
-    return unpack(totals, len(connection.reaches))
+    return unpack(totals, num_peers)
 
 
 def unpack(totals: np.ndarray, num_processes: int) -> Stats:

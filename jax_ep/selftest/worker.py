@@ -63,10 +63,7 @@ def _find_obstacle() -> str:
         native.extension()
     except native.KernelsUnavailable as error:
         return str(error)
-    state = session.current()
-    if state.connection is not None:
-        return state.connection.topology.network_obstacle
-    return state.obstacle if jax.process_count() > 1 else ""
+    return session.current().transport.obstacle if jax.process_count() > 1 else ""
 
 
 class _Figures(io.StringIO):

@@ -2,7 +2,6 @@
 // device is one of the rig's processes, and its stream is that process's launcher.
 // tests/host_kernels.py loads this.
 #include <array>
-#include <cstring>
 #include <utility>
 
 #include "tests/native/rig.h"
@@ -10,13 +9,14 @@
 #include "xla_ffi/kernels/stream_launcher.h"
 #include "xla_ffi/protocol/report.h"
 #include "xla_ffi/runtime/network_library.h"
-#include "xla_ffi/runtime/peers.h"
-#include "xla_ffi/runtime/registry.h"
+#include "xla_ffi/runtime/peer_access.h"
+#include "xla_ffi/runtime/session.h"
 
 namespace jax_ep {
 namespace {
 
-std::unique_ptr<testing::Rig> rig;
+// Until `host_connect`, it serves only as the streams of the eight devices.
+std::unique_ptr<testing::Rig> rig = testing::make_rig(8, staging_offset(8));
 thread_local int calling_process;
 
 XLA_FFI_Error* get_stream(XLA_FFI_Stream_Get_Args* args) {
@@ -59,18 +59,28 @@ const char* keep(std::string text) {
   return (kept = std::move(text)).c_str();
 }
 
-}  // namespace
+// Stands in for NVSHMEM. The rig owns the endpoints, and outlasts it to serve as the streams.
+class RigTransport : public Transport {
+ public:
+  RigTransport() : Transport({}) {}
 
-const Endpoint& registry::endpoint() { return rig->endpoint(calling_process); }
+  const Endpoint& endpoint(int device) const override { return rig->endpoint(device); }
 
-std::string registry::failure() {
-  std::string reports;
-  if (rig == nullptr) return reports;
-  for (size_t process = 0; process < rig->endpoint(0).workspaces.size(); ++process) {
-    reports += read_report(*rig->endpoint(process).report);
+  std::string failure() const override {
+    std::string reports;
+    for (size_t process = 0; is_open_ && process < endpoint(0).workspaces.size(); ++process) {
+      reports += read_report(*endpoint(process).report);
+    }
+    return reports;
   }
-  return reports;
-}
+
+  void close(const std::vector<Member>&, bool) override { is_open_ = false; }
+
+ private:
+  bool is_open_ = true;
+};
+
+}  // namespace
 
 std::unique_ptr<Launcher> network_library::launcher(cudaStream_t stream) {
   return std::make_unique<StreamLauncher>(stream);
@@ -78,14 +88,17 @@ std::unique_ptr<Launcher> network_library::launcher(cudaStream_t stream) {
 
 // No program may be running.
 extern "C" void host_connect(int num_processes, int64_t num_workspace_bytes) {
-  rig = testing::make_rig(num_processes, num_workspace_bytes);
+  session::open([&] {
+    rig = testing::make_rig(num_processes, num_workspace_bytes);
+    return std::make_unique<RigTransport>();
+  });
 }
 
 extern "C" XLA_FFI_Handler* host_handler(const char* name) {
-  // Five operations, each in three variants.
-  constexpr auto handlers = list_handlers(std::make_index_sequence<15>());
+  // Five operations, each in two variants.
+  constexpr auto handlers = list_handlers(std::make_index_sequence<10>());
   for (size_t index = 0; index < std::size(handlers); ++index) {
-    if (strcmp(ffi_targets().at(index).name, name) == 0) return handlers[index];
+    if (ffi_targets().at(index).name == name) return handlers[index];
   }
   return nullptr;
 }
@@ -97,13 +110,13 @@ extern "C" int host_stats(int process, uint64_t* list) {
   return std::copy(stats.begin(), stats.end(), list) - list;
 }
 
-extern "C" const char* host_failure() { return keep(registry::failure() + peers::failure()); }
+// The extension's functions follow. A list is returned as a line of JSON for each item.
 
-// The extension's functions for one process. Each returns a line of JSON for each item of its list.
+extern "C" const char* host_failure() { return keep(session::failure()); }
 
 extern "C" const char* host_survey_gpus(const int* ordinals, int count) {
   std::string lines;
-  for (const auto& reachable : peers::survey({ordinals, ordinals + count})) {
+  for (const auto& reachable : peer_access::survey({ordinals, ordinals + count})) {
     lines += as_json(reachable) + "\n";
   }
   return keep(lines);
@@ -111,22 +124,23 @@ extern "C" const char* host_survey_gpus(const int* ordinals, int count) {
 
 extern "C" const char* host_connect_gpus(const int* ordinals, int count,
                                          int64_t num_workspace_bytes, uint64_t listen_ns) {
-  std::vector<peers::Gpu> gpus;
+  std::vector<peer_access::Gpu> gpus;
   for (int index = 0; index < count; ++index) gpus.push_back({ordinals[index], ordinals[index]});
   std::string lines;
-  for (const peers::Status& status : peers::connect(gpus, num_workspace_bytes, listen_ns)) {
+  for (const peer_access::Status& status :
+       peer_access::connect(gpus, num_workspace_bytes, listen_ns)) {
     lines += "[\"" + status.obstacle + "\"," + std::to_string(status.num_sms) + "," +
              as_json(status.heard) + "]\n";
   }
   return keep(lines);
 }
 
-extern "C" const char* host_sum_gpu_stats() {
+extern "C" const char* host_read_stats() {
   std::string lines;
-  for (uint64_t total : peers::read_stats()) lines += std::to_string(total) + "\n";
+  for (uint64_t total : session::read_stats()) lines += std::to_string(total) + "\n";
   return keep(lines);
 }
 
-extern "C" void host_disconnect_gpus() { peers::disconnect(); }
+extern "C" void host_disconnect(bool all_are_well) { session::close(all_are_well); }
 
 }  // namespace jax_ep

@@ -1,4 +1,4 @@
-// One process with a thread and a stream for each rank, through runtime/peers.h and the FFI
+// One process with a thread and a stream for each rank, through peer access and the FFI
 // handlers. Ranks are dealt to the GPUs in turn, so one GPU is enough.
 #include <unistd.h>
 
@@ -11,7 +11,8 @@
 #include "tests/native/reference.h"
 #include "xla_ffi/kernels/stream_launcher.h"
 #include "xla_ffi/protocol/report.h"
-#include "xla_ffi/runtime/peers.h"
+#include "xla_ffi/runtime/peer_access.h"
+#include "xla_ffi/runtime/session.h"
 
 namespace jax_ep::testing {
 namespace {
@@ -50,19 +51,20 @@ void expect_words(const std::string& text, const std::string& words) {
   expect(text.find(words) != std::string::npos, "'" + words + "' is not in '" + text + "'");
 }
 
-// Connects when it is made. The rig's processes are the GPUs of `peers`.
+// Connects when it is made. The rig's processes are the GPUs of `peer_access`.
 class PeersRig : public CudaRig {
  public:
   explicit PeersRig(int num_gpus) {
-    std::vector<peers::Gpu> gpus;
+    std::vector<peer_access::Gpu> gpus;
     for (int gpu = 0; gpu < num_gpus; ++gpu) gpus.push_back({kDevices[gpu], ordinal_of(gpu)});
-    for (const peers::Status& status : peers::connect(gpus, kWorkspaceBytes, kSecondNs)) {
+    for (const peer_access::Status& status :
+         peer_access::connect(gpus, kWorkspaceBytes, kSecondNs)) {
       expect(status.obstacle.empty(), status.obstacle);
       expect(status.heard.size() == gpus.size(), "a handshake was not heard");
       num_sms = std::min(num_sms, status.num_sms);
     }
     for (int gpu = 0; gpu < num_gpus; ++gpu) {
-      endpoints_.push_back(peers::endpoint(kDevices[gpu]));
+      endpoints_.push_back(session::transport().endpoint(kDevices[gpu]));
       launchers_.emplace_back(stream_of(gpu));
     }
   }
@@ -118,7 +120,7 @@ class Program {
   RankLayer& layer(int gpu) { return layers_.at(gpu).layer; }
 
   void verify() {
-    const std::string failure = peers::failure();
+    const std::string failure = session::failure();
     expect(failure.empty(), failure);
     for (const auto& [gpu, part] : layers_) part.reference.verify(rig_, part.layer);
   }
@@ -155,20 +157,19 @@ class Program {
     set_attributes(call, own);
     switch (operation) {
       case Operation::kPlan:
-        return call.run("jax_ep_plan_in_one_process", {ids},
-                        after_tables({dropped, invalid, scratch}));
+        return call.run("jax_ep_plan_uncaptured", {ids}, after_tables({dropped, invalid, scratch}));
       case Operation::kDispatch:
-        return call.run("jax_ep_dispatch_in_one_process", after_tables({tokens(own.tokens)}),
+        return call.run("jax_ep_dispatch_uncaptured", after_tables({tokens(own.tokens)}),
                         {rows(own.dispatched[0]), scratch});
       case Operation::kLowLatencyDispatch:
-        return call.run("jax_ep_low_latency_dispatch_in_one_process", {ids, tokens(own.tokens)},
+        return call.run("jax_ep_low_latency_dispatch_uncaptured", {ids, tokens(own.tokens)},
                         after_tables({dropped, invalid, rows(own.dispatched[0]), scratch}));
       case Operation::kCombine:
-        return call.run("jax_ep_combine_in_one_process",
+        return call.run("jax_ep_combine_uncaptured",
                         after_tables({rows(own.rows), floats(own.weights)}),
                         {tokens(own.combined), scratch});
       case Operation::kCombineGrad:
-        return call.run("jax_ep_combine_grad_in_one_process",
+        return call.run("jax_ep_combine_grad_uncaptured",
                         after_tables({tokens(own.tokens), floats(own.weights), rows(own.rows)}),
                         {rows(own.row_gradients), floats(own.dots), scratch});
     }
@@ -250,7 +251,7 @@ void test_no_launch_has_to_load_a_kernel() {
     program.layer(gpu).run(gpu == 3 ? Operation::kCombine : Operation::kDispatch);
   });
   expect_words(read_report(*rig.endpoint(3).report, "GPU"), "ran dispatch");
-  expect_words(peers::failure(), "rank 3 (GPU 3)");
+  expect_words(session::failure(), "rank 3 (GPU 3)");
   for (const std::string& error :
        rig.on_each([&](int gpu) { program.call(gpu, Operation::kPlan); })) {
     expect_words(error, "CommunicationError: dispatch failed on rank 0 (GPU 0)");
@@ -266,7 +267,7 @@ void test_layers_on_changing_meshes() {
         run_layer(rig, num_gpus, num_ranks, shape, seed++);
       }
     }
-    peers::disconnect();
+    session::close(/*all_are_well=*/true);
   }
 }
 
@@ -281,7 +282,7 @@ void test_the_stats_sum_over_gpus() {
       if (id < wanted.size()) ++wanted[id];
     }
   }
-  const std::vector<uint64_t> stats = peers::read_stats();
+  const std::vector<uint64_t> stats = session::read_stats();
   expect(stats.size() == 3 + 2 * 3 + wanted.size(), "the stats have another length");
   expect_equal({stats.end() - wanted.size(), stats.end()}, wanted, "the experts' tokens");
 }
@@ -295,7 +296,7 @@ void test_a_missing_thread_is_named() {
     if (gpu != 2) program.call(gpu, Operation::kPlan);
   });
   for (int gpu : {0, 1, 3}) expect_words(errors[gpu], words);
-  expect_words(peers::failure(), words);
+  expect_words(session::failure(), words);
   for (const std::string& error :
        rig.on_each([&](int gpu) { program.call(gpu, Operation::kPlan); })) {
     expect_words(error, words);
@@ -309,7 +310,7 @@ void test_a_missing_kernel_is_named() {
   rig.expect_success([&](int gpu) {
     if (gpu != 2) program.layer(gpu).run(Operation::kPlan);
   });
-  expect_words(peers::failure(), "rank 1 (GPU 2)");
+  expect_words(session::failure(), "rank 1 (GPU 2)");
   expect_equal(rig.download(program.layer(0).counters, 2), {-1, -1}, "poison");
 }
 
@@ -319,8 +320,9 @@ void test_a_restart_after_failures() {
 }
 
 void test_a_gpu_without_room_is_left_out() {
-  const auto statuses = peers::connect({{0, 0}, {1, 0}}, int64_t{1} << 40, kSecondNs);
-  for (const peers::Status& status : statuses) expect_words(status.obstacle, "there is no room");
+  const auto statuses = peer_access::connect({{0, 0}, {1, 0}}, int64_t{1} << 40, kSecondNs);
+  for (const peer_access::Status& status : statuses)
+    expect_words(status.obstacle, "there is no room");
   check_cuda(cudaGetLastError(), "keeping the caller's error state");
 }
 
@@ -328,7 +330,7 @@ void test_stale_programs_are_refused() {
   PeersRig rig(2);
   std::mt19937 random(5);
   Program program(rig, {0, 1}, 2, kSmall, random);
-  peers::disconnect();
+  session::close(/*all_are_well=*/true);
   for (const std::string& error :
        rig.on_each([&](int gpu) { program.call(gpu, Operation::kPlan); })) {
     expect_words(error, "compiled before jax_ep.shutdown()");
@@ -338,7 +340,7 @@ void test_stale_programs_are_refused() {
     program.layer(gpu).tuning.num_sms = 1;  // Refused blocks all write the same poison at once.
     program.layer(gpu).run(Operation::kPlan);
   });
-  expect_words(peers::failure(), "compiled before jax_ep.shutdown()");
+  expect_words(session::failure(), "compiled before jax_ep.shutdown()");
   expect_equal(rig.download(program.layer(0).counters, 2), {-1, -1}, "poison");
 }
 
@@ -374,7 +376,7 @@ int main() {
     printf("%s: ", name);
     std::string error = attempt([] { stream_of(0); });
     if (error.empty()) error = attempt(test);
-    error += attempt(jax_ep::peers::disconnect);
+    error += attempt([] { jax_ep::session::close(/*all_are_well=*/true); });
     puts(error.empty() ? "ok" : error.c_str());
     has_failed |= !error.empty();
   }

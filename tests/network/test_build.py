@@ -1,5 +1,6 @@
 """Whether JAX's plugin, NVSHMEM and the GPU fit the build. CI runs it with CUDA 12 and with 13."""
 
+import contextlib
 import importlib.metadata
 import struct
 import subprocess
@@ -107,10 +108,11 @@ def start(monkeypatch):
         monkeypatch.setattr(jax, "process_count", lambda: num_processes)
         monkeypatch.setattr(rendezvous, "all_gather", lambda _, own, __: [own] * num_processes)
         monkeypatch.setattr(native.extension(), "describe_device", pytest.fail)
-        monkeypatch.setattr(session, "_session", None)
+        stack.enter_context(session.using(session.choose_transport))
         jax_ep.initialize()
 
-    return run
+    with contextlib.ExitStack() as stack:
+        yield run
 
 
 @pytest.mark.parametrize("num_processes", [1, 2])
@@ -119,7 +121,7 @@ def test_initialize_names_a_plugin_for_another_cuda(start, built_for, num_proces
     words = "built for CUDA 12, but JAX's plugin is for CUDA 13"
     with pytest.warns(jax_ep.SetupWarning, match=words):
         start(gpu(13), num_processes)
-    assert (words in session.current().obstacle) == (num_processes > 1)
+    assert (words in session.current().transport.obstacle) == (num_processes > 1)
 
 
 def test_initialize_names_an_nvshmem_for_another_cuda_if_it_needs_one(start, built_for, library):
@@ -130,7 +132,7 @@ def test_initialize_names_an_nvshmem_for_another_cuda_if_it_needs_one(start, bui
     words = f"built for CUDA {other}, but the NVSHMEM at"
     with pytest.warns(jax_ep.SetupWarning, match=words):
         start(gpu(other), 2)
-    assert f"on process 0, jax_ep was {words}" in session.current().obstacle
+    assert f"on process 0, jax_ep was {words}" in session.current().transport.obstacle
 
 
 def test_the_library_itself_tells_its_cuda(library):

@@ -5,6 +5,7 @@ The GPU and NVSHMEM's start are stand-ins. The libraries, the plugin and the hoo
 
 import _ctypes
 import dataclasses
+import functools
 import json
 import os
 import pathlib
@@ -18,7 +19,7 @@ import jax
 import jax_ep
 from jax_ep import launch
 from jax_ep.network import routes, sysfs, system, worlds
-from jax_ep.runtime import bootstrap, fabric, native, nvshmem, rdma, session, steps
+from jax_ep.runtime import fabric, native, nvshmem, nvshmem_transport, rdma, session, steps
 from tests.network import mlx5
 
 find_obstacle = worlds.find_obstacle
@@ -30,7 +31,8 @@ def pretend_host(host, place):
     identity = {"host": name, "hostname": place.get("hostname", name)}
     sysfs.DEFAULT_ROOT, sysfs.SYSTEM_ROOT = host, pathlib.Path(host)
     os.environ.update(place.get("environment", {}))
-    bootstrap._identify_host = lambda: identity | {"namespace": place.get("namespace", process)}
+    identity["namespace"] = place.get("namespace", process)
+    nvshmem_transport._identify_host = lambda: identity
     fabric.find = lambda _: place.get("fabric", "")
     system.inspect = lambda *_, **__: system.System(**place.get("system", {}))
     routes.source_toward = lambda _: f"192.0.2.{process}"
@@ -64,9 +66,7 @@ def start(firmware, seen, host, settings, starts_ibgda=True, port=0xC000, refuse
     extension, process, plugins = native.extension(), jax.process_index(), []
     pretend_host(host, place)
     pretend_driver(seen, place)
-    bootstrap._startup, bootstrap._heap_bytes, bootstrap._is_stranded = None, 0, False
-    session._session, rdma._prepared, steps._PATIENCE_S = None, None, 0.1
-    session._has_nvidia_gpu = lambda: True
+    rdma._prepared, steps._PATIENCE_S = None, 0.1
 
     def start_nvshmem(_, unique_id, pe, num_pes):
         seen["variables"] = {k: v for k, v in os.environ.items() if k.startswith("NVSHMEM_")}
@@ -116,19 +116,20 @@ def start(firmware, seen, host, settings, starts_ibgda=True, port=0xC000, refuse
     seen["ports"] = [mlx5.field(command, 82) for command in commands]
     seen["status"] = jax_ep.rdma_status()
     seen["domains"] = jax_ep.nvlink_domains()
-    if (connection := session.current().connection) is None:
-        seen["fallback"], seen["seconds"] = session.current().obstacle, time.monotonic() - began
+    transport = session.current().transport
+    if not transport.generation:
+        seen["fallback"], seen["seconds"] = transport.obstacle, time.monotonic() - began
         return
-    seen["obstacle"], seen["sms"] = connection.topology.network_obstacle, connection.network_sms
+    seen["obstacle"], seen["sms"] = transport.obstacle, transport.network_sms
     if later := place.get("later"):
         jax_ep.initialize(jax_ep.Config(**settings | later))
         seen["later_domains"] = jax_ep.nvlink_domains()
-        seen["later_obstacle"] = session.current().connection.topology.network_obstacle
+        seen["later_obstacle"] = transport.obstacle
     if place.get("restarts"):
         jax_ep.shutdown()
         place["free_mib"] = 0
         jax_ep.initialize(config)
-        seen["has_restarted"] = session.current().connection is not None
+        seen["has_restarted"] = session.current().transport.generation > 0
 
     jax_ep.initialize(jax_ep.Config(timeout_s=61, **settings))
     try:
@@ -147,7 +148,8 @@ def main(mock, rounds):
         scenario, seen = scenarios[jax.process_index()], {}
         if not scenario.pop("without_mlx5", False):
             firmware = firmware or mlx5.Firmware(mock)
-        with warnings.catch_warnings(record=True, action="always") as caught:
+        afresh = functools.partial(nvshmem_transport.Nvshmem, nvshmem_transport.Heap())
+        with session.using(afresh), warnings.catch_warnings(record=True, action="always") as caught:
             try:
                 start(firmware, seen, **scenario)
             except (jax_ep.CommunicationError, ValueError) as error:

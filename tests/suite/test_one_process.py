@@ -1,6 +1,7 @@
 """One process that drives several GPUs. It needs such a job, or `--host-kernels`."""
 
 import concurrent.futures
+import functools
 import re
 
 import jax
@@ -11,7 +12,8 @@ from jax.sharding import Mesh
 
 import jax_ep
 from jax_ep.backends import selection
-from jax_ep.runtime import one_process, session
+from jax_ep.runtime import session
+from jax_ep.runtime.peer_access import PeerAccess
 from tests import host_kernels
 from tests.harness import Ranks, assert_close, check_all_passes, draw_ids
 
@@ -21,15 +23,18 @@ WORKSPACE_BYTES = 1 << 20
 @pytest.fixture
 def gpus(monkeypatch):
     """Five pretended GPUs whose ordinals have gaps and no order, or the real ones."""
+    make_transport = session.choose_transport
     if host_kernels.is_installed():
-        host_kernels.pretend_to_be_one_process(monkeypatch.setattr, [5, 2, 7, 0, 3])
-    elif len(one_process.gpus()) < 4:
+        make_transport = functools.partial(host_kernels.HostGpus, [5, 2, 7, 0, 3])
+    transport = make_transport()
+    if not isinstance(transport, PeerAccess) or len(transport.gpus) < 4:
         pytest.skip("needs one process with four GPUs")
     monkeypatch.setenv("JAX_EP_WORKSPACE_BYTES", str(WORKSPACE_BYTES))
     jax_ep.shutdown()
     selection._warn_once.cache_clear()
-    yield one_process.gpus()
-    jax_ep.shutdown()
+    with session.using(make_transport):
+        yield transport.gpus
+        jax_ep.shutdown()
     if host_kernels.is_installed():
         host_kernels.spoil_devices()
     monkeypatch.undo()
@@ -54,7 +59,7 @@ def lower(ranks, wrap=lambda plan: plan):
 
 
 def uses_kernels(ranks):
-    return "@jax_ep_plan_in_one_process" in lower(ranks)[0].as_text()
+    return "@jax_ep_plan_uncaptured" in lower(ranks)[0].as_text()
 
 
 def count_workspaces(num_bytes=WORKSPACE_BYTES):
@@ -96,7 +101,7 @@ def test_workspaces_exist_only_from_the_first_exchange_until_shutdown(gpus):
     with concurrent.futures.ThreadPoolExecutor() as pool:
         assert all(pool.map(lambda group: uses_kernels(on(gpus, [group])), [[0, 1], [1, 3]]))
     assert count_workspaces() == 5
-    assert session.current().peers.in_use == {gpus[0], gpus[1], gpus[3]}
+    assert session.current().transport.devices_in_use == {gpus[0], gpus[1], gpus[3]}
     jax_ep.shutdown()
     assert count_workspaces() == 0
 
@@ -158,7 +163,7 @@ def test_gpus_without_peer_access(gpus):
     [("full", "on GPU 2, there is no room .* workspace_bytes"), ("mute", "0 and 2 .* not arrive")],
 )
 def test_a_faulty_gpu_matters_only_to_its_own_groups(gpus, monkeypatch, fault, reason):
-    monkeypatch.setattr(one_process, "_LISTEN_S", 0.01)
+    monkeypatch.setattr(PeerAccess, "listen_s", 0.01)
     host_kernels.spoil_devices(**{fault: gpus[2]})
     assert_falls_back(gpus, [[2, 0]], reason)
     program, ids = lower(on(gpus, [[4, 0]], "cuda"))

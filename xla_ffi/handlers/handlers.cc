@@ -107,7 +107,7 @@ ffi::Error as_error(const std::string& failure) {
 
 // A replayed command buffer skips the execute stage, but XLA runs this one before every execution.
 ffi::Error initialize(ffi::RemainingArgs, ffi::RemainingRets, ffi::Dictionary) {
-  return as_error(registry::failure() + peers::failure());
+  return as_error(session::failure());
 }
 
 // For the exception that is being handled.
@@ -127,17 +127,15 @@ ffi::Error execute(cudaStream_t stream, ffi::RemainingArgs arguments, ffi::Remai
   return caught();
 }
 
-// Many CUDA calls wait for a GPU while they hold a lock that other threads need for a launch. So no
-// thread launches until all have left XLA's code, and none returns to it until all have launched.
 template <void (*kOperation)(Invocation&)>
-ffi::Error execute_together(cudaStream_t stream, int32_t device, ffi::RemainingArgs arguments,
-                            ffi::RemainingRets results, ffi::Dictionary attributes) try {
-  const peers::Launching launching;
-  Invocation call(stream, arguments, results, attributes, device);
-  const Group group = call.own_group();
-  if (const std::string failure = peers::meet(group); !failure.empty()) return as_error(failure);
-  kOperation(call);
-  return as_error(peers::meet(group));
+ffi::Error exchange(cudaStream_t stream, int32_t device, ffi::RemainingArgs arguments,
+                    ffi::RemainingRets results, ffi::Dictionary attributes) try {
+  Invocation call(stream, arguments, results, attributes);
+  if (call.attribute("num_ranks") == 1)
+    return execute<kOperation>(stream, arguments, results, attributes);
+  Transport& transport = session::transport();
+  return as_error(
+      transport.launch(call.join_group(transport.endpoint(device)), [&] { kOperation(call); }));
 } catch (const std::exception&) {
   return caught();
 }
@@ -158,43 +156,35 @@ FfiTarget target(const char* name) {
   return {name, kInitialize, kExecute};
 }
 
-// For XLA's communication stream. A command buffer would run it in line with the other streams.
+// XLA decides whether a command buffer may capture a call from its target's traits alone, and never
+// from the call's attributes. So each operation has a second name for the same code, without the
+// trait. jax_ep/backends/cuda.py says which calls need it.
 template <void (*kOperation)(Invocation&)>
-FfiTarget overlapping_target(const char* name) {
-  XLA_FFI_DEFINE_HANDLER(kInitialize, initialize, bind_initialize());
-  XLA_FFI_DEFINE_HANDLER(kExecute, execute<kOperation>, with_operands(bind_execute()));
-  return {name, kInitialize, kExecute};
-}
-
-// Kept out of command buffers, whose replay would skip the meetings.
-template <void (*kOperation)(Invocation&)>
-FfiTarget one_process_target(const char* name) {
-  XLA_FFI_DEFINE_HANDLER(kInitialize, initialize, bind_initialize());
-  XLA_FFI_DEFINE_HANDLER(kExecute, execute_together<kOperation>,
+void add_exchange(std::vector<FfiTarget>& targets, const std::string& name) {
+  XLA_FFI_DEFINE_HANDLER(kInitialize, initialize, bind_initialize(),
+                         {ffi::Traits::kCmdBufferCompatible});
+  XLA_FFI_DEFINE_HANDLER(kExecute, exchange<kOperation>,
+                         with_operands(bind_execute().Ctx<ffi::DeviceOrdinal>()),
+                         {ffi::Traits::kCmdBufferCompatible});
+  XLA_FFI_DEFINE_HANDLER(kInitializeUncaptured, initialize, bind_initialize());
+  XLA_FFI_DEFINE_HANDLER(kExecuteUncaptured, exchange<kOperation>,
                          with_operands(bind_execute().Ctx<ffi::DeviceOrdinal>()));
-  return {name, kInitialize, kExecute};
+  targets.push_back({name, kInitialize, kExecute});
+  targets.push_back({name + "_uncaptured", kInitializeUncaptured, kExecuteUncaptured});
 }
 
 }  // namespace
 
 std::vector<FfiTarget> ffi_targets() {
-  return {target<plan>("jax_ep_plan"),
-          target<dispatch>("jax_ep_dispatch"),
-          target<low_latency_dispatch>("jax_ep_low_latency_dispatch"),
-          target<combine>("jax_ep_combine"),
-          target<combine_grad>("jax_ep_combine_grad"),
-          one_process_target<plan>("jax_ep_plan_in_one_process"),
-          one_process_target<dispatch>("jax_ep_dispatch_in_one_process"),
-          one_process_target<low_latency_dispatch>("jax_ep_low_latency_dispatch_in_one_process"),
-          one_process_target<combine>("jax_ep_combine_in_one_process"),
-          one_process_target<combine_grad>("jax_ep_combine_grad_in_one_process"),
-          overlapping_target<plan>("jax_ep_plan_overlapping"),
-          overlapping_target<dispatch>("jax_ep_dispatch_overlapping"),
-          overlapping_target<low_latency_dispatch>("jax_ep_low_latency_dispatch_overlapping"),
-          overlapping_target<combine>("jax_ep_combine_overlapping"),
-          overlapping_target<combine_grad>("jax_ep_combine_grad_overlapping"),
-          target<copy_at_floor>("jax_ep_floor"),
-          target<read_clock>("jax_ep_clock")};
+  std::vector<FfiTarget> targets;
+  add_exchange<plan>(targets, "jax_ep_plan");
+  add_exchange<dispatch>(targets, "jax_ep_dispatch");
+  add_exchange<low_latency_dispatch>(targets, "jax_ep_low_latency_dispatch");
+  add_exchange<combine>(targets, "jax_ep_combine");
+  add_exchange<combine_grad>(targets, "jax_ep_combine_grad");
+  targets.push_back(target<copy_at_floor>("jax_ep_floor"));
+  targets.push_back(target<read_clock>("jax_ep_clock"));
+  return targets;
 }
 
 }  // namespace jax_ep

@@ -1,6 +1,7 @@
 // The XLA FFI targets. jax_ep/backends/cuda.py emits the calls.
 #pragma once
 
+#include <string>
 #include <vector>
 
 #include "xla/ffi/api/c_api.h"
@@ -8,7 +9,7 @@
 namespace jax_ep {
 
 struct FfiTarget {
-  const char* name;
+  std::string name;
   XLA_FFI_Handler* initialize;  // May be null.
   XLA_FFI_Handler* execute;
 };

@@ -2,15 +2,13 @@
 #pragma once
 
 #include <algorithm>
-#include <optional>
 #include <stdexcept>
 #include <string>
 
 #include "xla/ffi/api/ffi.h"
 #include "xla_ffi/kernels/stream_launcher.h"
 #include "xla_ffi/runtime/network_library.h"
-#include "xla_ffi/runtime/peers.h"
-#include "xla_ffi/runtime/registry.h"
+#include "xla_ffi/runtime/session.h"
 
 namespace jax_ep {
 
@@ -59,15 +57,13 @@ Routing routing_of(Table table, int64_t capacity) {
 // The last result of every operation is its scratch memory.
 class Invocation {
  public:
-  // `device` is given if this process drives the other ranks too.
   Invocation(cudaStream_t stream, ffi::RemainingArgs arguments, ffi::RemainingRets results,
-             ffi::Dictionary attributes, std::optional<int> device = {})
+             ffi::Dictionary attributes)
       : stream_(stream),
         launcher_(stream),
         arguments_(arguments),
         results_(results),
-        attributes_(attributes),
-        device_(device) {}
+        attributes_(attributes) {}
 
   cudaStream_t stream() const { return stream_; }
   size_t num_arguments() const { return arguments_.size(); }
@@ -91,7 +87,6 @@ class Invocation {
   }
 
   Context context() {
-    group_ = own_group();
     const auto count_sms = [&](const char* name) {  // 0 means all.
       const int64_t all = current_device_info().num_sms, wanted = attribute(name);
       return static_cast<int>(wanted > 0 ? std::min(wanted, all) : all);
@@ -105,18 +100,16 @@ class Invocation {
 
   // All processes compile the same program, so `processes` lists every group, one after another.
   // `domains` labels each of them.
-  Group own_group() const {
+  const Group& join_group(const Endpoint& endpoint) {
     const int size = attribute("num_ranks");
-    if (size == 1) return {};
-    const Endpoint& endpoint = device_ ? peers::endpoint(*device_) : registry::endpoint();
     const auto processes = value_of(attributes_.get<ffi::Span<const int32_t>>("processes"));
     const size_t position =
         std::find(processes.begin(), processes.end(), endpoint.process) - processes.begin();
     if (position == processes.size()) throw std::invalid_argument("this GPU is not in the mesh");
     const auto domains = value_of(attributes_.get<ffi::Span<const int32_t>>("domains"));
     const size_t first = position / size * size;
-    return endpoint.group(processes.begin() + first, domains.begin() + first, size,
-                          attribute("timeout_ns"));
+    return group_ = endpoint.group(processes.begin() + first, domains.begin() + first, size,
+                                   attribute("timeout_ns"));
   }
 
  private:
@@ -126,7 +119,6 @@ class Invocation {
   ffi::RemainingArgs arguments_;
   ffi::RemainingRets results_;
   ffi::Dictionary attributes_;
-  std::optional<int> device_;
   Group group_;
 };
 

@@ -6,7 +6,9 @@
 #include <cstring>
 #include <stdexcept>
 
-#include "xla_ffi/protocol/layout.h"
+#include "xla_ffi/protocol/report.h"
+#include "xla_ffi/runtime/session.h"
+#include "xla_ffi/runtime/workspace.h"
 
 // The function of this name in the loaded library, with the type that the header declares.
 #define JAX_EP_NVSHMEM(name) reinterpret_cast<decltype(&name)>(find(#name))
@@ -31,6 +33,42 @@ void check(int status, const char* what) {
 std::string name_version(int major, int minor, int patch) {
   return std::to_string(major) + "." + std::to_string(minor) + "." + std::to_string(patch);
 }
+
+// Returns where each of the job's workspaces is mapped here, or null where it is not.
+std::vector<char*> allocate(int process, const std::vector<int>& world, int num_processes,
+                            int64_t num_workspace_bytes) {
+  void* own = JAX_EP_NVSHMEM(nvshmem_align)(kStagingAlignment, num_workspace_bytes);
+  if (own == nullptr) {
+    throw std::runtime_error(
+        "NVSHMEM could not allocate the workspace of " + std::to_string(num_workspace_bytes) +
+        " bytes, which lies outside XLA's memory pool. Lower workspace_bytes or "
+        "XLA_PYTHON_CLIENT_MEM_FRACTION");
+  }
+  std::vector<char*> workspaces(num_processes);
+  for (size_t pe = 0; pe < world.size(); ++pe) {
+    void* mapped = world[pe] == process ? own : JAX_EP_NVSHMEM(nvshmem_ptr)(own, pe);
+    workspaces.at(world[pe]) = static_cast<char*>(mapped);
+  }
+  return workspaces;
+}
+
+// It has one member.
+class Nvshmem : public Transport {
+ public:
+  using Transport::Transport;
+
+  const Endpoint& endpoint(int) const override { return members[0].endpoint; }
+  std::string failure() const override { return read_report(*members[0].endpoint.report); }
+
+  // It does not wait for the GPU, whose queue may never drain after a failure. NVSHMEM keeps the
+  // memory for the next `allocate`.
+  void close(const std::vector<Member>& all, bool all_are_well) override {
+    on_gpu(members[0].ordinal, [&] {
+      for (const Member& member : all) close_endpoint(member.endpoint);
+      if (all_are_well) JAX_EP_NVSHMEM(nvshmem_free)(members[0].endpoint.port().workspace);
+    });
+  }
+};
 
 }  // namespace
 
@@ -81,28 +119,21 @@ void start(const std::string& unique_id, int pe, int num_pes) {
   }
 }
 
-std::vector<char*> allocate(int process, const std::vector<int>& world, int num_processes,
-                            int64_t num_workspace_bytes) {
-  void* own = JAX_EP_NVSHMEM(nvshmem_align)(kStagingAlignment, num_workspace_bytes);
-  if (own == nullptr) {
-    throw std::runtime_error(
-        "NVSHMEM could not allocate the workspace of " + std::to_string(num_workspace_bytes) +
-        " bytes, which lies outside XLA's memory pool. Lower workspace_bytes or "
-        "XLA_PYTHON_CLIENT_MEM_FRACTION");
-  }
-  std::vector<char*> workspaces(num_processes);
-  for (size_t pe = 0; pe < world.size(); ++pe) {
-    void* mapped = world[pe] == process ? own : JAX_EP_NVSHMEM(nvshmem_ptr)(own, pe);
-    workspaces.at(world[pe]) = static_cast<char*>(mapped);
-  }
-  return workspaces;
+std::vector<int> connect(int ordinal, int process, const std::vector<int>& world, int num_processes,
+                         int64_t num_workspace_bytes) {
+  on_gpu(ordinal, [&] {
+    session::open([&] {
+      const auto workspaces = allocate(process, world, num_processes, num_workspace_bytes);
+      const Member member{ordinal, open_endpoint(process, workspaces, num_workspace_bytes)};
+      return std::make_unique<Nvshmem>(std::vector{member});
+    });
+  });
+  return session::transport().endpoint(ordinal).mapped();
 }
 
 void attach(void* module) {
   check(JAX_EP_NVSHMEM(nvshmemx_cumodule_init)(static_cast<CUmodule>(module)),
         "accept the kernels that span NVLink domains");
 }
-
-void free(char* own_workspace) { JAX_EP_NVSHMEM(nvshmem_free)(own_workspace); }
 
 }  // namespace jax_ep::nvshmem

@@ -1,6 +1,7 @@
-// Symmetric memory from NVSHMEM. Its host library is loaded at run time, so that the extension
-// imports without it, and kernels for one domain need none of its device code. `start`, `allocate`
-// and `free` are collective, and may block for as long as a peer is missing.
+// The transport of a job with one process for each GPU. NVSHMEM's host library is loaded at run
+// time, so that the extension imports without it, and kernels for one domain need none of its
+// device code. `start`, `connect` and closing are collective, and may block while a peer is
+// missing.
 #pragma once
 
 #include <cstdint>
@@ -24,15 +25,12 @@ std::string unique_id();
 // that has started it twice crashes at exit.
 void start(const std::string& unique_id, int pe, int num_pes);
 
-// Allocates a workspace in each process of the world, which lists them in the order of their PEs.
-// Returns where each of the job's is mapped here, or null where it is not.
-std::vector<char*> allocate(int process, const std::vector<int>& world, int num_processes,
-                            int64_t num_workspace_bytes);
+// Opens the session, with a workspace in each process of the world, which lists them in the order
+// of their PEs. Returns the processes whose workspaces are mapped here.
+std::vector<int> connect(int ordinal, int process, const std::vector<int>& world, int num_processes,
+                         int64_t num_workspace_bytes);
 
 // Lets the kernels of a CUmodule call NVSHMEM, from now on.
 void attach(void* module);
-
-// NVSHMEM keeps the memory, for the next `allocate`.
-void free(char* own_workspace);
 
 }  // namespace jax_ep::nvshmem

@@ -1,5 +1,6 @@
 #include "xla_ffi/runtime/workspace.h"
 
+#include <future>
 #include <memory>
 #include <utility>
 
@@ -7,6 +8,17 @@
 #include "xla_ffi/protocol/report.h"
 
 namespace jax_ep {
+
+void on_new_thread(const std::function<void()>& action) {
+  std::async(std::launch::async, action).get();
+}
+
+void on_gpu(int ordinal, const std::function<void()>& action) {
+  on_new_thread([&] {
+    check_cuda(cudaSetDevice(ordinal), "selecting the GPU");
+    action();
+  });
+}
 
 Endpoint open_endpoint(int process, std::vector<char*> workspaces, int64_t num_workspace_bytes) {
   const int num_processes = workspaces.size();

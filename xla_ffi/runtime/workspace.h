@@ -2,12 +2,18 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <vector>
 
 #include "xla_ffi/protocol/endpoint.h"
 #include "xla_ffi/protocol/operations.h"
 
 namespace jax_ep {
+
+// The current device and the last error belong to a thread, so these run `action` on a new one.
+// Restoring the device instead would create a context on GPU 0 for a caller that had none.
+void on_new_thread(const std::function<void()>& action);
+void on_gpu(int ordinal, const std::function<void()>& action);
 
 // Prepares this process's workspace on the current GPU. No peer may use it before this returns.
 // The endpoint's state and report are never freed, because a CUDA graph may still point to them.
