@@ -266,7 +266,7 @@ def test_the_nics_set_the_default_sms_but_not_for_decoding(two_processes, where,
     two_processes(num_sms=num_sms, **where)
     text = lower(step, 2).as_text()
     assert list(map(int, re.findall(r"num_sms = (\d+)", text))) == wanted
-    assert re.findall(r"is_direct = (\d)", text) == ["1", "0", "1", "0"]
+    assert re.findall(r"is_direct = (\w+)", text) == ["true", "false", "true", "false"]
 
 
 def test_before_initialize():

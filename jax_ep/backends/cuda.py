@@ -28,14 +28,19 @@ _ALONE = Placement(np.zeros((1, 1), np.int32), np.zeros((1, 1), np.int32), max_s
 
 
 def lower(
-    operation: str, ctx: _compat.LoweringContext, *operands: Any, layout: Layout, **flags: int
+    operation: str,
+    ctx: _compat.LoweringContext,
+    *operands: Any,
+    layout: Layout,
+    encoding: Encoding = Encoding.EXACT,
+    zero_tail: bool = False,
 ) -> Sequence[Any]:
     """Emits the call, or raises KernelsUnavailable without having emitted anything."""
     (config, transport), mesh = session.current(), _compat.lowering_mesh(ctx)
     # Other processes' GPUs are for `initialize` to check, which tells all processes.
     for device in mesh.local_devices if isinstance(mesh, Mesh) else jax.local_devices():
         build.check_device(device)
-    shape = _native_shape(operation, ctx.avals_in, layout, flags.get("encoding", Encoding.EXACT))
+    shape = _native_shape(operation, ctx.avals_in, layout, encoding)
     if has_peers := layout.num_ranks > 1:
         placement = session.place(_find_endpoints(mesh, layout), shape)
     else:
@@ -45,28 +50,29 @@ def lower(
     is_captured = not config.overlap and (transport.allows_capture or not has_peers)
     target = f"jax_ep_{operation}{'' if is_captured else '_uncaptured'}"
 
-    integers = {
-        "num_ranks": layout.num_ranks,
-        "capacity": layout.capacity,
-        "alignment": layout.alignment,
+    attributes: dict[str, Any] = {  # The fields of `Attributes` in xla_ffi/handlers/operands.h.
+        "processes": placement.endpoints.ravel(),
+        "domains": placement.domains.ravel(),
+        "num_ranks": np.int64(layout.num_ranks),
+        "capacity": np.int64(layout.capacity),
+        "alignment": np.int64(layout.alignment),
+        "num_sms": np.int64(_choose_sms(config, placement)),
+        "max_sms": np.int64(placement.max_sms),
+        "chunk_tokens": np.int64(config.chunk_tokens or 0),
+        "timeout_ns": np.int64(round(config.timeout_s * 1e9)),
+        "call_site": np.int64(_compat.next_call_site(ctx) if has_peers else 0),
+        "encoding": np.int32(encoding),
+        "zero_tail": bool(zero_tail),
         "is_direct": shape.is_direct,
-        "num_sms": _choose_sms(config, placement),
-        "max_sms": placement.max_sms,
-        "chunk_tokens": config.chunk_tokens or 0,
-        "timeout_ns": round(config.timeout_s * 1e9),
-        "call_site": _compat.next_call_site(ctx) if has_peers else 0,
-        **flags,
     }
-    attributes: dict[str, Any] = {name: np.int64(value) for name, value in integers.items()}
-    attributes |= {"processes": placement.endpoints.ravel(), "domains": placement.domains.ravel()}
     scratch = _compat.aval_like(ctx.avals_out[0], (shape.scratch_bytes(),), np.dtype(np.uint8))
 
     def emit(ctx: _compat.LoweringContext, *operands: Any) -> Sequence[Any]:
         # The side effect exists only from here on: it keeps XLA from duplicating or merging an
         # exchange, while JAX may still remove it or recompute it under `checkpoint`.
         rule: Any = jax.ffi.ffi_lowering(target, has_side_effect=has_peers)
-        ctx = ctx.replace(avals_out=[*ctx.avals_out, scratch])
-        return list(rule(ctx, *operands, **attributes))[:-1]
+        ctx = ctx.replace(avals_out=[scratch, *ctx.avals_out])
+        return list(rule(ctx, *operands, **attributes))[1:]
 
     # All calls or none: one stream is what keeps a rank's operations from overlapping each other.
     if config.overlap:

@@ -57,7 +57,7 @@ def _on_one_device(
 
 
 def _lower_on_nvidia(
-    operation: str, ctx: _compat.LoweringContext, *operands: Any, layout: Layout, **flags: int
+    operation: str, ctx: _compat.LoweringContext, *operands: Any, layout: Layout, **flags: Any
 ) -> Sequence[Any]:
     # With no capacity the rows are empty, and Shardy crashes on such inputs beside a side effect.
     if layout.backend != "xla" and layout.capacity > 0:

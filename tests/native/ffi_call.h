@@ -23,10 +23,17 @@ class FfiCall {
   FfiCall(void* stream, int device) : stream_(stream), device_(device) {}
 
   void set(const std::string& name, int64_t value) {
+    set_scalar(name, XLA_FFI_DataType_S64, value);
+  }
+  void set_flag(const std::string& name, bool value) {
+    set_scalar(name, XLA_FFI_DataType_PRED, value);
+  }
+
+  template <class T>
+  void set_scalar(const std::string& name, XLA_FFI_DataType type, T value) {
     Attribute& attribute = attributes_[name];
     attribute.type = XLA_FFI_AttrType_SCALAR;
-    attribute.number = value;
-    attribute.scalar = {XLA_FFI_DataType_S64, &attribute.number};
+    attribute.scalar = {type, new (attribute.storage) T(value)};
   }
 
   void set_array(const std::string& name, const std::vector<int32_t>& values) {
@@ -77,7 +84,7 @@ class FfiCall {
   struct Attribute {
     XLA_FFI_AttrType type;
     XLA_FFI_ByteSpan name;
-    int64_t number;
+    alignas(int64_t) char storage[sizeof(int64_t)];
     std::vector<int32_t> numbers;
     XLA_FFI_Scalar scalar;
     XLA_FFI_Array array;

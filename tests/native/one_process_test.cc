@@ -151,27 +151,29 @@ class Program {
       return rest;
     };
     const FfiBuffer ids = integers(own.expert_ids, {num_tokens, top_k}),
-                    dropped = integers(own.counters, {}), invalid = integers(own.counters + 1, {}),
-                    scratch{own.scratch, XLA_FFI_DataType_U8, {kCountersBytes}};
+                    dropped = integers(own.counters, {}), invalid = integers(own.counters + 1, {});
     FfiCall call(stream_of(gpu), kDevices[gpu]);
     set_attributes(call, own);
+    const auto run = [&](const std::string& name, std::vector<FfiBuffer> arguments,
+                         std::vector<FfiBuffer> results) {
+      results.insert(results.begin(), {own.scratch, XLA_FFI_DataType_U8, {kCountersBytes}});
+      call.run("jax_ep_" + name + "_uncaptured", arguments, results);
+    };
     switch (operation) {
       case Operation::kPlan:
-        return call.run("jax_ep_plan_uncaptured", {ids}, after_tables({dropped, invalid, scratch}));
+        return run("plan", {ids}, after_tables({dropped, invalid}));
       case Operation::kDispatch:
-        return call.run("jax_ep_dispatch_uncaptured", after_tables({tokens(own.tokens)}),
-                        {rows(own.dispatched[0]), scratch});
+        return run("dispatch", after_tables({tokens(own.tokens)}), {rows(own.dispatched[0])});
       case Operation::kLowLatencyDispatch:
-        return call.run("jax_ep_low_latency_dispatch_uncaptured", {ids, tokens(own.tokens)},
-                        after_tables({dropped, invalid, rows(own.dispatched[0]), scratch}));
+        return run("low_latency_dispatch", {ids, tokens(own.tokens)},
+                   after_tables({dropped, invalid, rows(own.dispatched[0])}));
       case Operation::kCombine:
-        return call.run("jax_ep_combine_uncaptured",
-                        after_tables({rows(own.rows), floats(own.weights)}),
-                        {tokens(own.combined), scratch});
+        return run("combine", after_tables({rows(own.rows), floats(own.weights)}),
+                   {tokens(own.combined)});
       case Operation::kCombineGrad:
-        return call.run("jax_ep_combine_grad_uncaptured",
-                        after_tables({tokens(own.tokens), floats(own.weights), rows(own.rows)}),
-                        {rows(own.row_gradients), floats(own.dots), scratch});
+        return run("combine_grad",
+                   after_tables({tokens(own.tokens), floats(own.weights), rows(own.rows)}),
+                   {rows(own.row_gradients), floats(own.dots)});
     }
   }
 
@@ -187,11 +189,12 @@ class Program {
     call.set("num_ranks", own.group.size);
     call.set("capacity", own.shape.capacity);
     call.set("alignment", own.shape.alignment);
-    call.set("zero_tail", own.shape.zero_tail);
+    call.set_flag("zero_tail", own.shape.zero_tail);
     for (const char* name : {"num_sms", "max_sms"}) call.set(name, rig_.num_sms);
     call.set("timeout_ns", own.group.timeout_ns);
-    for (const char* name : {"is_direct", "chunk_tokens", "call_site", "encoding"})
-      call.set(name, 0);
+    for (const char* name : {"chunk_tokens", "call_site"}) call.set(name, 0);
+    call.set_flag("is_direct", false);
+    call.set_scalar("encoding", XLA_FFI_DataType_S32, Encoding::kExact);
   }
 
   PeersRig& rig_;

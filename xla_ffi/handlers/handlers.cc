@@ -1,103 +1,78 @@
 #include "xla_ffi/handlers/handlers.h"
 
-#include "xla_ffi/handlers/invocation.h"
+#include <optional>
+
+#include "xla_ffi/handlers/operands.h"
+#include "xla_ffi/kernels/stream_launcher.h"
 #include "xla_ffi/kernels/yardsticks.h"
+#include "xla_ffi/runtime/network_library.h"
+#include "xla_ffi/runtime/session.h"
 
 namespace jax_ep {
 namespace {
 
-// Every operation that does not plan takes the plan's tables first.
-constexpr int kNumTables = 4;
+using ffi::Result;
 
-Routing routing_from_arguments(const Invocation& call) {
-  return routing_of([&](int i) { return call.argument(i); }, call.attribute("capacity"));
-}
+// What an operation gets besides its own operands.
+struct Invocation {
+  const Context& context;
+  const Attributes& attributes;
+  Routing routing;
+  Planning planning;  // If it plans.
+};
 
-Routing routing_from_results(const Invocation& call) {
-  return routing_of([&](int i) { return call.result(i); }, call.attribute("capacity"));
-}
-
-Planning planning_of(const Invocation& call) {
-  return {call.input<int32_t>(0), static_cast<int>(call.attribute("alignment")),
-          call.output<int32_t>(kNumTables), call.output<int32_t>(kNumTables + 1),
-          /*scratch=*/nullptr};
-}
-
-DispatchArgs dispatch_args(const Invocation& call, const Routing& routing, Wire wire,
-                           const std::vector<Rows>& tokens, const std::vector<Rows>& rows) {
+DispatchArgs dispatch_args(const Invocation& call, Wire wire, const std::vector<Rows>& tokens,
+                           const std::vector<Rows>& rows) {
   DispatchArgs args{};
-  args.routing = routing;
-  args.has_padding = call.attribute("alignment") > 1;
-  args.zero_tail = call.attribute("zero_tail");
+  args.routing = call.routing;
+  args.has_padding = call.attributes.alignment > 1;
+  args.zero_tail = call.attributes.zero_tail;
   load_cargo(args, wire, tokens, rows);
   return args;
 }
 
-// For a call whose last arguments are tokens, and whose last results are their rows.
-DispatchArgs forward_args(const Invocation& call, const Routing& routing, int first_argument,
-                          int first_result) {
-  const auto encoding = static_cast<Encoding>(call.attribute("encoding"));
-  const Wire wire{encoding, encoding == Encoding::kExact
-                                ? ElementType::kBytes
-                                : element_type(call.argument(first_argument))};
-  std::vector<Rows> tokens, rows;
-  for (size_t i = first_argument; i < call.num_arguments(); ++i)
-    tokens.push_back(rows_of(call.argument(i)));
-  for (size_t i = first_result; i < call.num_results(); ++i)
-    rows.push_back(rows_of(call.result(i)));
-  return dispatch_args(call, routing, wire, tokens, rows);
+DispatchArgs forward_args(const Invocation& call, ffi::RemainingArgs tokens,
+                          ffi::RemainingRets rows) {
+  Wire wire{call.attributes.encoding, ElementType::kBytes};
+  if (wire.encoding != Encoding::kExact) wire.type = element_type(value_of(tokens.get<Matrix>(0)));
+  std::vector<Rows> from, to;
+  for (size_t i = 0; i < tokens.size(); ++i)
+    from.push_back(rows_of(value_of(tokens.get<Matrix>(i))));
+  for (size_t i = 0; i < rows.size(); ++i) to.push_back(rows_of(*value_of(rows.get<Matrix>(i))));
+  return dispatch_args(call, wire, from, to);
 }
 
-// (expert_ids) -> (tables, num_dropped, num_invalid)
-void plan(Invocation& call) {
-  run_plan(call.context(), {{}, routing_from_results(call), planning_of(call)});
+void plan(const Invocation& call) { run_plan(call.context, {{}, call.routing, call.planning}); }
+
+void dispatch(const Invocation& call, ffi::RemainingArgs tokens, ffi::RemainingRets rows) {
+  run_dispatch(call.context, forward_args(call, tokens, rows));
 }
 
-// (tables, tokens...) -> (rows...)
-void dispatch(Invocation& call) {
-  run_dispatch(call.context(), forward_args(call, routing_from_arguments(call), kNumTables, 0));
+void low_latency_dispatch(const Invocation& call, ffi::RemainingArgs tokens,
+                          ffi::RemainingRets rows) {
+  run_low_latency_dispatch(call.context, {forward_args(call, tokens, rows), call.planning});
 }
 
-// (expert_ids, tokens...) -> (tables, num_dropped, num_invalid, rows...)
-void low_latency_dispatch(Invocation& call) {
-  const DispatchArgs args = forward_args(call, routing_from_results(call), 1, kNumTables + 2);
-  run_low_latency_dispatch(call.context(), {args, planning_of(call)});
-}
-
-// (tables, tokens, weights[, saved_rows]) -> (rows[, dots])
-void combine_grad(Invocation& call) {
-  DispatchArgs args = dispatch_args(
-      call, routing_from_arguments(call), {Encoding::kExact, element_type(call.result(0))},
-      {rows_of(call.argument(kNumTables))}, {rows_of(call.result(0))});
-  args.weights = call.input<float>(kNumTables + 1);
-  args.saved_rows = call.input(kNumTables + 2);
-  args.dots = call.output<float>(1);
-  run_combine_grad(call.context(), args);
-}
-
-// (tables, rows[, weights]) -> (tokens)
-void combine(Invocation& call) {
+void combine(const Invocation& call, Matrix rows, std::optional<EntryFloats> weights,
+             Result<Matrix> tokens) {
   CombineArgs args{};
-  args.routing = routing_from_arguments(call);
-  args.row_bytes = row_bytes_of(call.result(0));
-  args.rows = call.input(kNumTables);
-  args.weights = call.input<float>(kNumTables + 1);
-  args.tokens = call.output(0);
-  run_combine(call.context(), args, element_type(call.result(0)), call.attribute("is_direct"));
+  args.routing = call.routing;
+  args.row_bytes = rows_of(*tokens).stride;
+  args.rows = rows_of(rows).base;
+  args.weights = weights ? weights->typed_data() : nullptr;
+  args.tokens = rows_of(*tokens).base;
+  run_combine(call.context, args, element_type(*tokens), call.attributes.is_direct);
 }
 
-// For the benchmarks, and without scratch memory. (tokens) -> (rows)
-void copy_at_floor(Invocation& call) {
-  const Rows tokens = rows_of(call.argument(0));
-  const int num_tokens = call.argument(0).dimensions()[0];
-  launch_floor(tokens.base, rows_of(call.result(0)).base, num_tokens,
-               call.result(0).dimensions()[0] / std::max(num_tokens, 1), tokens.stride,
-               call.attribute("num_sms"), call.stream());
-}
-
-// Likewise. (x, anything...) -> (x, aliased, and the time)
-void read_clock(Invocation& call) {
-  launch_clock(static_cast<uint32_t*>(call.result(1).untyped_data()), call.stream());
+void combine_grad(const Invocation& call, Matrix tokens, EntryFloats weights,
+                  std::optional<Matrix> saved_rows, Result<Matrix> rows,
+                  std::optional<Result<EntryFloats>> dots) {
+  DispatchArgs args = dispatch_args(call, {Encoding::kExact, element_type(*rows)},
+                                    {rows_of(tokens)}, {rows_of(*rows)});
+  args.weights = weights.typed_data();
+  args.saved_rows = saved_rows ? rows_of(*saved_rows).base : nullptr;
+  args.dots = dots ? (*dots)->typed_data() : nullptr;
+  run_combine_grad(call.context, args);
 }
 
 ffi::Error as_error(const std::string& failure) {
@@ -105,85 +80,163 @@ ffi::Error as_error(const std::string& failure) {
   return ffi::Error(ffi::ErrorCode::kAborted, "jax_ep.CommunicationError: " + failure);
 }
 
-// A replayed command buffer skips the execute stage, but XLA runs this one before every execution.
-ffi::Error initialize(ffi::RemainingArgs, ffi::RemainingRets, ffi::Dictionary) {
-  return as_error(session::failure());
-}
-
-// For the exception that is being handled.
-ffi::Error caught() try { throw; } catch (const std::invalid_argument& error) {
+// `action` returns a failure, or "".
+ffi::Error guard(const std::function<std::string()>& action) try {
+  return as_error(action());
+} catch (const std::invalid_argument& error) {
   return ffi::Error::InvalidArgument(std::string("jax_ep: ") + error.what());
 } catch (const std::exception& error) {
   return ffi::Error::Internal(std::string("jax_ep: ") + error.what());
 }
 
-template <void (*kOperation)(Invocation&)>
-ffi::Error execute(cudaStream_t stream, ffi::RemainingArgs arguments, ffi::RemainingRets results,
-                   ffi::Dictionary attributes) try {
-  Invocation call(stream, arguments, results, attributes);
-  kOperation(call);
-  return ffi::Error::Success();
-} catch (const std::exception&) {
-  return caught();
+// Has the session's transport call `operation`. A group of one needs no session.
+ffi::Error launch(cudaStream_t stream, int32_t device, const Attributes& attributes,
+                  Scratch scratch, const std::function<void(const Context&)>& operation) {
+  Group group;
+  const auto kernels = [&] {
+    const int64_t all = current_device_info().num_sms;
+    const auto count_sms = [&](int64_t wanted) -> int {
+      return wanted > 0 ? std::min(wanted, all) : all;
+    };
+    Tuning tuning{count_sms(attributes.num_sms), static_cast<int>(attributes.chunk_tokens)};
+    tuning.max_sms = count_sms(attributes.max_sms);
+    StreamLauncher near(stream);
+    const auto far = group.spans_domains() ? network_library::launcher(stream) : nullptr;
+    operation({far ? *far : near, group, tuning, attributes.call_site,
+               static_cast<char*>(scratch.untyped_data())});
+  };
+  return guard([&] {
+    if (attributes.num_ranks == 1) {
+      kernels();
+      return std::string();
+    }
+    Transport& transport = session::transport();
+    group = attributes.find_group(transport.endpoint(device));
+    return transport.launch(group, kernels);
+  });
 }
 
-template <void (*kOperation)(Invocation&)>
-ffi::Error exchange(cudaStream_t stream, int32_t device, ffi::RemainingArgs arguments,
-                    ffi::RemainingRets results, ffi::Dictionary attributes) try {
-  Invocation call(stream, arguments, results, attributes);
-  if (call.attribute("num_ranks") == 1)
-    return execute<kOperation>(stream, arguments, results, attributes);
-  Transport& transport = session::transport();
-  return as_error(
-      transport.launch(call.join_group(transport.endpoint(device)), [&] { kOperation(call); }));
-} catch (const std::exception&) {
-  return caught();
+auto bind_stream() { return ffi::Ffi::Bind().Ctx<ffi::PlatformStream<cudaStream_t>>(); }
+
+auto bind_exchange() {
+  return bind_stream().Ctx<ffi::DeviceOrdinal>().Attrs<Attributes>().Ret<Scratch>();
 }
 
-template <class Binding>
-auto with_operands(Binding binding) {
-  return std::move(binding).RemainingArgs().RemainingRets().Attrs();
+// For an operation whose first arguments are a plan's tables.
+auto bind_routed() {
+  return bind_exchange()
+      .Arg<Integers<2>>()
+      .Arg<Integers<3>>()
+      .Arg<Integers<1>>()
+      .Arg<Integers<1>>();
 }
-auto bind_initialize() { return with_operands(ffi::Ffi::BindInitialize()); }
-auto bind_execute() { return ffi::Ffi::Bind().Ctx<ffi::PlatformStream<cudaStream_t>>(); }
 
-template <void (*kOperation)(Invocation&)>
-FfiTarget target(const char* name) {
-  XLA_FFI_DEFINE_HANDLER(kInitialize, initialize, bind_initialize(),
-                         {ffi::Traits::kCmdBufferCompatible});
-  XLA_FFI_DEFINE_HANDLER(kExecute, execute<kOperation>, with_operands(bind_execute()),
-                         {ffi::Traits::kCmdBufferCompatible});
+template <auto kOperation>
+constexpr auto kRouted = [](cudaStream_t stream, int32_t device, Attributes attributes,
+                            Result<Scratch> scratch, Integers<2> owners, Integers<3> entry_rows,
+                            Integers<1> group_sizes, Integers<1> expert_counts,
+                            auto... operands) -> ffi::Error {
+  const Routing routing =
+      routing_of(owners, entry_rows, group_sizes, expert_counts, attributes.capacity);
+  return launch(stream, device, attributes, *scratch, [&](const Context& context) {
+    kOperation({context, attributes, routing, {}}, operands...);
+  });
+};
+
+// For one that takes expert ids instead, and returns the tables and two counts.
+auto bind_planning() {
+  auto tables =
+      bind_exchange().Ret<Integers<2>>().Ret<Integers<3>>().Ret<Integers<1>>().Ret<Integers<1>>();
+  return std::move(tables).Ret<Integers<0>>().Ret<Integers<0>>().Arg<Integers<2>>();
+}
+
+template <auto kOperation>
+constexpr auto kPlanning =
+    [](cudaStream_t stream, int32_t device, Attributes attributes, Result<Scratch> scratch,
+       Result<Integers<2>> owners, Result<Integers<3>> entry_rows, Result<Integers<1>> group_sizes,
+       Result<Integers<1>> expert_counts, Result<Integers<0>> num_dropped,
+       Result<Integers<0>> num_invalid, Integers<2> expert_ids, auto... operands) -> ffi::Error {
+  const Routing routing =
+      routing_of(*owners, *entry_rows, *group_sizes, *expert_counts, attributes.capacity);
+  const Planning planning{expert_ids.typed_data(), static_cast<int>(attributes.alignment),
+                          num_dropped->typed_data(), num_invalid->typed_data(),
+                          /*scratch=*/nullptr};
+  return launch(stream, device, attributes, *scratch, [&](const Context& context) {
+    kOperation({context, attributes, routing, planning}, operands...);
+  });
+};
+
+auto bind_dispatch() { return bind_routed().RemainingArgs().RemainingRets(); }
+auto bind_low_latency_dispatch() { return bind_planning().RemainingArgs().RemainingRets(); }
+auto bind_combine() { return bind_routed().Arg<Matrix>().OptionalArg<EntryFloats>().Ret<Matrix>(); }
+auto bind_combine_grad() {
+  auto arguments = bind_routed().Arg<Matrix>().Arg<EntryFloats>().OptionalArg<Matrix>();
+  return std::move(arguments).Ret<Matrix>().OptionalRet<EntryFloats>();
+}
+
+// These two serve the benchmarks, which `selftest` runs from an installed package.
+auto bind_floor() { return bind_stream().Arg<Matrix>().Ret<Matrix>().Attr<int64_t>("num_sms"); }
+constexpr auto kFloor = [](cudaStream_t stream, Matrix tokens, Result<Matrix> rows,
+                           int64_t num_sms) {
+  return guard([&] {
+    const int num_tokens = tokens.dimensions()[0];
+    launch_floor(rows_of(tokens).base, rows_of(*rows).base, num_tokens,
+                 rows->dimensions()[0] / std::max(num_tokens, 1), rows_of(tokens).stride, num_sms,
+                 stream);
+    return "";
+  });
+};
+
+// The first result is an alias of the first argument. The arguments only put the call in order.
+auto bind_clock() {
+  return bind_stream().RemainingArgs().Ret<ffi::AnyBuffer>().Ret<ffi::AnyBuffer>();
+}
+constexpr auto kClock = [](cudaStream_t stream, ffi::RemainingArgs, Result<ffi::AnyBuffer>,
+                           Result<ffi::AnyBuffer> time) {
+  return guard([&] {
+    launch_clock(static_cast<uint32_t*>(time->untyped_data()), stream);
+    return "";
+  });
+};
+
+// A replayed command buffer skips the execute stage, but XLA runs this one before every execution.
+ffi::Error initialize(ffi::RemainingArgs, ffi::RemainingRets, ffi::Dictionary) {
+  return as_error(session::failure());
+}
+auto bind_initialize() {
+  return ffi::Ffi::BindInitialize().RemainingArgs().RemainingRets().Attrs();
+}
+
+template <auto kBind, const auto& kHandler, ffi::Traits... kTraits>
+FfiTarget target(const std::string& name) {
+  XLA_FFI_DEFINE_HANDLER(kInitialize, initialize, bind_initialize(), {kTraits...});
+  XLA_FFI_DEFINE_HANDLER(kExecute, kHandler, kBind(), {kTraits...});
   return {name, kInitialize, kExecute};
 }
+
+constexpr ffi::Traits kCapturable = ffi::Traits::kCmdBufferCompatible;
 
 // XLA decides whether a command buffer may capture a call from its target's traits alone, and never
 // from the call's attributes. So each operation has a second name for the same code, without the
 // trait. jax_ep/backends/cuda.py says which calls need it.
-template <void (*kOperation)(Invocation&)>
+template <auto kBind, const auto& kHandler>
 void add_exchange(std::vector<FfiTarget>& targets, const std::string& name) {
-  XLA_FFI_DEFINE_HANDLER(kInitialize, initialize, bind_initialize(),
-                         {ffi::Traits::kCmdBufferCompatible});
-  XLA_FFI_DEFINE_HANDLER(kExecute, exchange<kOperation>,
-                         with_operands(bind_execute().Ctx<ffi::DeviceOrdinal>()),
-                         {ffi::Traits::kCmdBufferCompatible});
-  XLA_FFI_DEFINE_HANDLER(kInitializeUncaptured, initialize, bind_initialize());
-  XLA_FFI_DEFINE_HANDLER(kExecuteUncaptured, exchange<kOperation>,
-                         with_operands(bind_execute().Ctx<ffi::DeviceOrdinal>()));
-  targets.push_back({name, kInitialize, kExecute});
-  targets.push_back({name + "_uncaptured", kInitializeUncaptured, kExecuteUncaptured});
+  targets.push_back(target<kBind, kHandler, kCapturable>(name));
+  targets.push_back(target<kBind, kHandler>(name + "_uncaptured"));
 }
 
 }  // namespace
 
 std::vector<FfiTarget> ffi_targets() {
   std::vector<FfiTarget> targets;
-  add_exchange<plan>(targets, "jax_ep_plan");
-  add_exchange<dispatch>(targets, "jax_ep_dispatch");
-  add_exchange<low_latency_dispatch>(targets, "jax_ep_low_latency_dispatch");
-  add_exchange<combine>(targets, "jax_ep_combine");
-  add_exchange<combine_grad>(targets, "jax_ep_combine_grad");
-  targets.push_back(target<copy_at_floor>("jax_ep_floor"));
-  targets.push_back(target<read_clock>("jax_ep_clock"));
+  add_exchange<bind_planning, kPlanning<plan>>(targets, "jax_ep_plan");
+  add_exchange<bind_dispatch, kRouted<dispatch>>(targets, "jax_ep_dispatch");
+  add_exchange<bind_low_latency_dispatch, kPlanning<low_latency_dispatch>>(
+      targets, "jax_ep_low_latency_dispatch");
+  add_exchange<bind_combine, kRouted<combine>>(targets, "jax_ep_combine");
+  add_exchange<bind_combine_grad, kRouted<combine_grad>>(targets, "jax_ep_combine_grad");
+  targets.push_back(target<bind_floor, kFloor, kCapturable>("jax_ep_floor"));
+  targets.push_back(target<bind_clock, kClock, kCapturable>("jax_ep_clock"));
   return targets;
 }
 

@@ -1,12 +1,14 @@
 // The form in which tokens travel.
 #pragma once
 
+#include <cstdint>
+
 namespace jax_ep {
 
 enum class ElementType { kBytes, kBfloat16, kFloat16, kFloat32, kFloat64 };
 
 // The values match jax_ep/backends/interface.py.
-enum class Encoding {
+enum class Encoding : int32_t {
   kExact,
   kFp8,            // E4M3 values, and a float32 scale for each group of channels.
   kPowerOfTwoFp8,  // The same, with scales rounded up to a power of two.
