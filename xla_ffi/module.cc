@@ -183,6 +183,10 @@ NB_MODULE(_jax_ep_native, module) {
       .def("check_limits", check_limits)
       .def("check_workspace", check_workspace)
       .def("scratch_bytes", scratch_bytes);
+  module.def("make_shape", make_shape);
+  module.def("wire_sizes", [](int encoding, const std::vector<int64_t>& sizes, int element_bytes) {
+    return wire_sizes(static_cast<Encoding>(encoding), sizes, element_bytes);
+  });
   module.def("outbox_row_bytes", outbox_row_bytes);
   module.def("header_bytes", [](int num_processes) { return staging_offset(num_processes); });
 

@@ -8,14 +8,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jax_ep import _compat
-from jax_ep.backends.interface import (
-    NUM_TABLES,
-    Encoding,
-    Layout,
-    count_fp8_groups,
-    group_devices,
-    plans,
-)
+from jax_ep.backends.interface import NUM_TABLES, Encoding, Layout, group_devices, plans
 from jax_ep.network.domains import label_processes
 from jax_ep.runtime import build, native, session
 from jax_ep.runtime.config import Config
@@ -40,7 +33,7 @@ def lower(
     # Other processes' GPUs are for `initialize` to check, which tells all processes.
     for device in mesh.local_devices if isinstance(mesh, Mesh) else jax.local_devices():
         build.check_device(device)
-    shape = _native_shape(operation, ctx.avals_in, layout, encoding)
+    shape = _make_shape(operation, ctx.avals_in, layout, encoding)
     if has_peers := layout.num_ranks > 1:
         placement = session.place(_find_endpoints(mesh, layout), shape)
     else:
@@ -102,30 +95,17 @@ def _choose_sms(config: Config, placement: Placement) -> int:
     return min(wanted, max_sms or wanted) if isinstance(wanted, int) else max_sms
 
 
-def _wire_bytes(operation: str, operands: Sequence[Any], encoding: int) -> list[int]:
-    """A token's size in each array that travels."""
-    payload = operands[1 if plans(operation) else NUM_TABLES :]
-    if operation.startswith("combine"):
-        payload = payload[:1]
-    if encoding != Encoding.EXACT:
-        hidden = payload[0].shape[1]
-        return [hidden, 4 * count_fp8_groups(hidden)]
-    return [x.shape[1] * x.dtype.itemsize for x in payload]
-
-
-def _native_shape(operation: str, operands: Sequence[Any], layout: Layout, encoding: int) -> Any:
+def _make_shape(operation: str, operands: Sequence[Any], layout: Layout, encoding: Encoding) -> Any:
     extension = native.extension()
-    num_tokens, top_k = operands[0].shape
-    sizes = _wire_bytes(operation, operands, encoding)
-    shape = extension.Shape(
+    arrays = operands[1 if plans(operation) else NUM_TABLES :]
+    if operation.startswith("combine"):  # The weights and saved rows do not travel as rows.
+        arrays = arrays[:1]
+    sizes = [x.shape[1] * x.dtype.itemsize for x in arrays]
+    return extension.make_shape(
         getattr(extension.Operation, operation),
         layout.num_ranks,
-        num_tokens,
-        top_k,
+        *operands[0].shape,
         layout.num_local_experts,
-        sizes[0] if operation == "combine" else extension.outbox_row_bytes(sizes),
+        extension.wire_sizes(int(encoding), sizes, arrays[0].dtype.itemsize) if arrays else [],
+        layout.is_direct,
     )
-    shape.is_direct = operation == "low_latency_dispatch" or (
-        operation == "combine" and layout.is_direct
-    )
-    return shape

@@ -37,20 +37,18 @@ Call make_call(const Context& context, const Shape& shape, const Routing& routin
           shape.row_bytes};
 }
 
-Shape shape_of(Operation operation, const Group& group, const Routing& routing, int64_t row_bytes) {
-  return {operation,
-          group.size,
-          routing.num_tokens,
-          routing.top_k,
-          routing.num_local_experts,
-          row_bytes,
-          group.domains.spread()};
+Shape shape_of(Operation operation, const Group& group, const Routing& routing,
+               const std::vector<int64_t>& sizes, bool combines_directly = false) {
+  Shape shape = make_shape(operation, group.size, routing.num_tokens, routing.top_k,
+                           routing.num_local_experts, sizes, combines_directly);
+  shape.spread = group.domains.spread();
+  return shape;
 }
 
 Shape shape_of(Operation operation, const Group& group, const DispatchArgs& args) {
-  Shape shape = shape_of(operation, group, args.routing, args.row_bytes);
-  shape.is_direct = operation == Operation::kLowLatencyDispatch;
-  shape.num_arrays = args.num_arrays;
+  std::vector<int64_t> sizes;
+  for (int i = 0; i < args.num_arrays; ++i) sizes.push_back(args.cargo[i].num_bytes);
+  Shape shape = shape_of(operation, group, args.routing, sizes);
   shape.has_weights = args.weights != nullptr;
   shape.has_dots = args.dots != nullptr;
   return shape;
@@ -64,11 +62,12 @@ uint64_t variant_of(const DispatchArgs& args) {
   return hash;
 }
 
-// Calls `launch()` for each pass, with `args.call` and `args.pass` filled in.
+// Calls `launch()` for each pass, with `args.call`, `args.pass` and `args.row_bytes` filled in.
 template <class Args, class Launch>
 void for_each_pass(const Context& context, const Shape& shape, Args& args, int64_t variant,
                    Launch launch) {
   const Group& group = context.group;
+  args.row_bytes = shape.row_bytes;
   for (const Pass& pass :
        choose_passes(shape, context.tuning, group.num_processes, group.num_workspace_bytes)) {
     args.pass = pass;
@@ -84,16 +83,11 @@ void for_each_pass(const Context& context, const Shape& shape, Args& args, int64
 void load_cargo(DispatchArgs& args, Wire wire, const std::vector<Rows>& tokens,
                 const std::vector<Rows>& rows) {
   std::vector<int64_t> sizes;
-  if (wire.encoding == Encoding::kExact) {
-    for (const Rows& array : tokens) sizes.push_back(array.stride);
-  } else {
-    const int64_t hidden = tokens.at(0).stride / (wire.type == ElementType::kFloat32 ? 4 : 2);
-    sizes = {hidden, ceil_div<int64_t>(hidden, kFp8GroupChannels) * int64_t{sizeof(float)}};
-  }
+  for (const Rows& array : tokens) sizes.push_back(array.stride);
+  sizes = wire_sizes(wire.encoding, sizes, wire.type == ElementType::kFloat32 ? 4 : 2);
   if (sizes.size() > kMaxArrays) throw std::invalid_argument("too many arrays for one dispatch");
   args.wire = wire;
   args.num_arrays = sizes.size();
-  args.row_bytes = outbox_row_bytes(sizes);
   int64_t offset = 0;
   for (size_t i = 0; i < sizes.size(); ++i) {
     args.cargo[i] = {i < tokens.size() ? tokens[i] : Rows{}, i < rows.size() ? rows[i] : Rows{},
@@ -104,7 +98,7 @@ void load_cargo(DispatchArgs& args, Wire wire, const std::vector<Rows>& tokens,
 
 void run_plan(const Context& context, PlanArgs args) {
   const Group& group = context.group;
-  const Shape shape = shape_of(Operation::kPlan, group, args.routing, 0);
+  const Shape shape = shape_of(Operation::kPlan, group, args.routing, {});
   check_limits(shape);
   check_workspace(shape, group.num_processes, group.num_workspace_bytes);
   args.call = make_call(context, shape, args.routing, shape.num_tokens, {args.planning.alignment});
@@ -130,9 +124,9 @@ void run_combine_grad(const Context& context, DispatchArgs args) {
                 [&] { context.launcher.combine_grad(args, context.tuning.num_sms); });
 }
 
-void run_combine(const Context& context, CombineArgs args, ElementType type, bool is_direct) {
-  Shape shape = shape_of(Operation::kCombine, context.group, args.routing, args.row_bytes);
-  shape.is_direct = is_direct;
+void run_combine(const Context& context, CombineArgs args, ElementType type, bool directly) {
+  Shape shape =
+      shape_of(Operation::kCombine, context.group, args.routing, {args.row_bytes}, directly);
   shape.has_weights = args.weights != nullptr;
   for_each_pass(context, shape, args, static_cast<int>(type),
                 [&] { context.launcher.combine(args, type, context.tuning.num_sms); });

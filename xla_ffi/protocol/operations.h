@@ -33,16 +33,17 @@ struct Context {
   char* scratch;
 };
 
-// Sets `wire`, `cargo`, `num_arrays` and `row_bytes`, for arrays whose rows are contiguous. With
+// Sets `wire`, `cargo` and `num_arrays`, for arrays whose rows are contiguous. With
 // FP8 there is one of `tokens`, and `rows` are the values and the scales, or the restored values.
 void load_cargo(DispatchArgs& args, Wire wire, const std::vector<Rows>& tokens,
                 const std::vector<Rows>& rows);
 
-// Each fills in `args.call` and `args.pass`, and launches once or more.
+// Each fills in `args.call` and `args.pass`, and launches once or more. A combine that goes
+// `directly` bypasses the gateways.
 void run_plan(const Context& context, PlanArgs args);
 void run_dispatch(const Context& context, DispatchArgs args);
 void run_low_latency_dispatch(const Context& context, LowLatencyArgs args);
 void run_combine_grad(const Context& context, DispatchArgs args);
-void run_combine(const Context& context, CombineArgs args, ElementType type, bool is_direct);
+void run_combine(const Context& context, CombineArgs args, ElementType type, bool directly);
 
 }  // namespace jax_ep

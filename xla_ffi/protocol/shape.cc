@@ -29,6 +29,23 @@ int least_pass_tokens(const Shape& shape) {
 
 }  // namespace
 
+std::vector<int64_t> wire_sizes(Encoding encoding, const std::vector<int64_t>& array_sizes,
+                                int element_bytes) {
+  if (encoding == Encoding::kExact) return array_sizes;
+  const int64_t hidden = array_sizes.at(0) / element_bytes;
+  return {hidden, ceil_div<int64_t>(hidden, kFp8GroupChannels) * int64_t{sizeof(float)}};
+}
+
+Shape make_shape(Operation operation, int num_ranks, int num_tokens, int top_k,
+                 int num_local_experts, const std::vector<int64_t>& sizes, bool combines_directly) {
+  const bool sums = operation == Operation::kCombine;
+  Shape shape{operation, num_ranks,         num_tokens,
+              top_k,     num_local_experts, sums ? sizes.at(0) : outbox_row_bytes(sizes)};
+  shape.is_direct = sums ? combines_directly : operation == Operation::kLowLatencyDispatch;
+  shape.num_arrays = sizes.size();
+  return shape;
+}
+
 int64_t outbox_row_bytes(const std::vector<int64_t>& sizes) {
   int64_t total = 0;
   for (int64_t size : sizes) total += round_up<int64_t>(size, kCargoAlignment);

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "xla_ffi/protocol/layout.h"
+#include "xla_ffi/protocol/wire.h"
 
 namespace jax_ep {
 
@@ -33,6 +34,16 @@ struct Shape {
   int most_forwarded() const { return is_direct ? 0 : most_guests(); }
   int most_targets() const { return is_direct ? most_far() : greater(spread.num_domains - 1, 0); }
 };
+
+// A token's size in each array on the wire, given that in each of the caller's arrays. FP8 takes
+// one, with elements of `element_bytes`, and makes two of it.
+std::vector<int64_t> wire_sizes(Encoding encoding, const std::vector<int64_t>& array_sizes,
+                                int element_bytes);
+
+// Within one domain, and without weights. Both lowering and launching start from this. `sizes` are
+// those on the wire, and `combines_directly` matters only to a combine.
+Shape make_shape(Operation operation, int num_ranks, int num_tokens, int top_k,
+                 int num_local_experts, const std::vector<int64_t>& sizes, bool combines_directly);
 
 // The size of a token in the outbox, given its arrays' row sizes on the wire.
 int64_t outbox_row_bytes(const std::vector<int64_t>& sizes);
