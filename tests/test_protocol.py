@@ -118,7 +118,7 @@ ACROSS_DOMAINS = {
     ),
     "sources are reused early": (
         "courier.h",
-        "worker_.await_each(group_.num_far(), partners, kReceiptFlag)",
+        "worker_.await_each(group_.num_far(), put_peer, kReceiptFlag)",
         "true",
     ),
     "receipts are sent early": ("courier.h", "worker_.await(group_.rank, kReceiptFlag)", "true"),
@@ -141,7 +141,7 @@ ACROSS_DOMAINS = {
     "a gateway forwards early": ("dispatch.h", "worker_.await(home, pass_.flag(chunk))", "true"),
     "combine reads parcels early": (
         "combine.h",
-        "worker_.await_each(courier_.num_targets(), target, pass_.flag(sum.chunk))",
+        "worker_.await_each(route().num_targets(), target, pass_.flag(sum.chunk))",
         "true",
     ),
     "flags have a single buffer": ("layout.h", "Stamp::epoch(stamp) & 1", "0"),

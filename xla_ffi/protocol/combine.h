@@ -57,7 +57,7 @@ class Combiner {
     if (group_.size > 1) stage_tables();
     const Schedule<3> schedule(pass_,
                                {{num_neighbours() * inboxes_per_rank() * pass_.num_parts},
-                                {courier_.num_clients(), spans},
+                                {route().num_far_homes(), spans},
                                 {args_.num_sums_per_chunk() * pass_.num_cuts * pass_.num_parts}});
     const int num_done = worker_.share(schedule.num_items(), [&](int position) {
       const auto [stage, chunk, index] = schedule[position];
@@ -86,16 +86,14 @@ class Combiner {
     int flag;  // Of its home's inbox, for its first columns.
   };
 
-  JAX_EP_WORKER bool uses_gateways() const {
-    return group_.spans_domains() && !args_.call.layout.is_direct;
-  }
+  JAX_EP_WORKER Route route() const { return Route(args_.call); }
   JAX_EP_WORKER bool sends(const Sum& sum) const {
     return group_.spans_domains() && sum.stage == Stage::kSend;
   }
   JAX_EP_WORKER int num_neighbours() const { return group_.num_near() - 1; }
   // At most: its own, and then its guests'.
   JAX_EP_WORKER int inboxes_per_rank() const {
-    return uses_gateways() ? 1 + ceil_div(group_.num_far(), group_.num_near()) : 1;
+    return route().uses_gateways() ? 1 + ceil_div(group_.num_far(), group_.num_near()) : 1;
   }
 
   JAX_EP_WORKER void stage_tables() {
@@ -127,11 +125,11 @@ class Combiner {
             CombineArgs::cut_columns(args_.all_columns(), part, num_parts),
             pass_.flag(chunk, part)};
     if (sends(sum)) {
-      sum.home = courier_.client(index);
+      sum.home = route().far_home(index);
       sum.columns = args_.all_columns();
       sum.flag = pass_.flag(chunk, (1 + index) * num_parts);
     } else if (stage == Stage::kPush) {
-      const int inbox = uses_gateways() ? index / num_parts / num_neighbours() : 0;
+      const int inbox = route().uses_gateways() ? index / num_parts / num_neighbours() : 0;
       const int keeper = group_.near_after(1 + index / num_parts - inbox * num_neighbours());
       sum.home = keeper;
       if (inbox > 0) {
@@ -175,7 +173,7 @@ class Combiner {
   }
 
   JAX_EP_WORKER bool reads_inbox(const Sum& sum) const {
-    return sum.stage == Stage::kFinish || (sends(sum) && uses_gateways());
+    return sum.stage == Stage::kFinish || (sends(sum) && route().uses_gateways());
   }
 
   JAX_EP_WORKER bool adds_partial_sums(const Sum& sum) const {
@@ -187,8 +185,8 @@ class Combiner {
     const int num_flags = sends(sum) ? pass_.num_parts : 1;
     if (!worker_.await_near(sum.flag, /*and_self=*/false, num_flags)) return false;
     if (group_.spans_domains() && sum.stage == Stage::kFinish) {
-      const auto target = [&](int turn) { return courier_.target(turn); };
-      if (!worker_.await_each(courier_.num_targets(), target, pass_.flag(sum.chunk))) return false;
+      const auto target = [&](int turn) { return route().target(turn); };
+      if (!worker_.await_each(route().num_targets(), target, pass_.flag(sum.chunk))) return false;
     }
     mover_.after_acquire();
     return true;

@@ -7,6 +7,7 @@
 // operation, so no message outlives it.
 #pragma once
 
+#include "xla_ffi/protocol/route.h"
 #include "xla_ffi/protocol/worker.h"
 
 namespace jax_ep {
@@ -64,22 +65,6 @@ class Courier {
     return has_tables_ = has_tables_ || worker_.await_near(flag, /*and_self=*/true);
   }
 
-  // The far ranks to which our parcels go, or from which they come back.
-  JAX_EP_WORKER int num_targets() const {
-    return call_.layout.is_direct ? group_.num_far() : group_.num_gateways();
-  }
-  JAX_EP_WORKER int target(int turn) const {
-    return call_.layout.is_direct ? group_.far_in_turn(turn) : group_.gateway(turn);
-  }
-
-  // The far homes whose parcels land here, or leave from here.
-  JAX_EP_WORKER int num_clients() const {
-    return call_.layout.is_direct ? group_.num_far() : group_.num_guests();
-  }
-  JAX_EP_WORKER int client(int turn) const {
-    return call_.layout.is_direct ? group_.far_in_turn(turn) : group_.guest(turn);
-  }
-
   // Counts this worker's items among those that use another rank's staging area or await a parcel.
   JAX_EP_WORKER void send_receipts(int num_done, int num_items) {
     if (group_.size == 1) return;
@@ -97,7 +82,7 @@ class Courier {
     worker_.share(1, [&](int) {
       if (worker_.await(group_.rank, kReceiptFlag) && await_tables() && await_dots()) {
         worker_.signal_each(
-            group_.num_far(), [&](int turn) { return partner(turn); }, kReceiptFlag);
+            group_.num_far(), [&](int turn) { return Route(call_).put_peer(turn); }, kReceiptFlag);
       }
     });
   }
@@ -106,8 +91,8 @@ class Courier {
   [[nodiscard]] JAX_EP_WORKER bool await_receipts() {
     if (!worker_.await_near(kReceiptFlag, /*and_self=*/group_.spans_domains())) return false;
     if (!group_.spans_domains()) return true;
-    const auto partners = [&](int turn) { return partner(turn); };
-    return worker_.await_each(group_.num_far(), partners, kReceiptFlag) && await_dots();
+    const auto put_peer = [&](int turn) { return Route(call_).put_peer(turn); };
+    return worker_.await_each(group_.num_far(), put_peer, kReceiptFlag) && await_dots();
   }
 
   // For an operation that has nothing else to do once they are here.
@@ -118,15 +103,6 @@ class Courier {
  private:
   JAX_EP_WORKER int other_than_self(int rank) const {
     return rank == group_.rank ? Worker::kNobody : rank;
-  }
-
-  // A far rank, if we put to it or it to us.
-  JAX_EP_WORKER int partner(int turn) const {
-    const Domains& domains = group_.domains;
-    const int other = group_.far_in_turn(turn);
-    const bool is_partner = call_.layout.is_direct || group_.keeper(other) == group_.rank ||
-                            domains.gateway(domains.of(other), group_.rank) == other;
-    return is_partner ? other : Worker::kNobody;
   }
 
   JAX_EP_WORKER bool has_dots() const { return call_.layout.num_dots_bytes > 0; }

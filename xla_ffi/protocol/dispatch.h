@@ -68,7 +68,7 @@ class Dispatcher {
     courier_.forward_tables([&] { return await_own_tables(); });
 
     const DispatchSchedule schedule(pass_, {{pass_.num_parts},
-                                            {courier_.num_targets(), spans},
+                                            {route().num_targets(), spans},
                                             {group_.num_guests(), spans},
                                             {group_.size - 1}});
     const int num_done = worker_.share(schedule.num_items(), [&](int position) {
@@ -156,7 +156,7 @@ class Dispatcher {
   }
 
   JAX_EP_WORKER void send_parcel(int chunk, int turn) {
-    const int target = courier_.target(turn);
+    const int target = route().target(turn);
     if (!worker_.await(group_.rank, pass_.flag(chunk), pass_.num_parts)) return;
     if (!worker_.await(target, kHelloFlag)) return;
     const Span rows = staging_.manifest(group_.rank).parcel(chunk, target);
@@ -168,7 +168,7 @@ class Dispatcher {
   [[nodiscard]] JAX_EP_WORKER bool await_chunk(int home, int chunk) {
     const bool is_near = group_.is_near(home);
     if (!is_near && !courier_.await_tables()) return false;
-    const bool is_forwarded = !is_near && !args_.call.layout.is_direct;
+    const bool is_forwarded = !is_near && route().uses_gateways();
     const int sender = is_forwarded ? group_.keeper(home) : home;
     const int flag =
         is_forwarded ? forwarded_flag(chunk, group_.guest_index(home)) : pass_.flag(chunk);
@@ -202,6 +202,8 @@ class Dispatcher {
   }
 
  private:
+  JAX_EP_WORKER Route route() const { return Route(args_.call); }
+
   // One function, so that the mover's code is inlined once. Our own rows are written while staging.
   JAX_EP_WORKER void stage_or_pull(bool stages, int chunk, int index) {
     const bool has_peers = group_.size > 1;

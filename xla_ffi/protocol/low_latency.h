@@ -44,7 +44,7 @@ class LowLatencyDispatcher {
     });
     worker_.completes(Phase::kSummarize, num_done, 1);
     const DispatchSchedule schedule(pass_, {{pass_.num_parts, group_.size > 1},
-                                            {courier_.num_targets(), spans},
+                                            {Route(args_.call).num_targets(), spans},
                                             {0, false},
                                             {group_.size}});
     num_done += worker_.share(schedule.num_items(), [&](int position) {

@@ -3,6 +3,7 @@
 
 #include "xla_ffi/protocol/batch.h"
 #include "xla_ffi/protocol/manifest.h"
+#include "xla_ffi/protocol/route.h"
 
 namespace jax_ep {
 
@@ -39,15 +40,13 @@ class RowStaging {
 
   // The other end of a far home's parcels, with room for all of its tokens. `keeper` holds it.
   JAX_EP_WORKER int64_t landing_offset(int keeper, int home, int chunk) const {
-    const Domains& domains = call_.group.domains;
-    const int index = layout_.is_direct ? domains.outsider_index(domains.of(keeper), home)
-                                        : domains.guest_index(domains.of(keeper), home);
+    const int index = Route(call_).landing_index(keeper, home);
     const int64_t row = int64_t{index} * pass_.tokens.size() + chunk * pass_.chunk_tokens;
     return layout_.landings + row * call_.row_bytes;
   }
   JAX_EP_WORKER Rows landing(int home, int chunk) const {
     const Group& group = call_.group;
-    const int keeper = layout_.is_direct ? group.rank : group.keeper(home);
+    const int keeper = Route(call_).landing_rank(home);
     return {group.staging(keeper) + landing_offset(keeper, home, chunk), call_.row_bytes};
   }
 
