@@ -90,19 +90,19 @@ def test_faults(program):
 # A header, an expression in it, and what replaces that.
 IN_ANY_DOMAIN = {
     "dispatch pulls early": ("dispatch.h", "worker_.await(sender, flag, num_flags)", "true"),
-    "dispatch leaves early": ("dispatch.h", "courier_.await_receipts()", "true"),
+    "dispatch leaves early": ("dispatch.h", "sync_.await_receipts()", "true"),
     "only one part is awaited": ("dispatch.h", "is_near ? pass_.num_parts : 1", "1"),
-    "combine pushes early": ("combine.h", "courier_.await_tables()", "true"),
+    "combine pushes early": ("combine.h", "sync_.await_tables()", "true"),
     "combine sums early": (
         "combine.h",
         "worker_.await_near(sum.flag, /*and_self=*/false, num_flags)",
         "true",
     ),
-    "plan leaves early": ("plan.h", "courier_.collect_receipts()", "void()"),
+    "plan leaves early": ("plan.h", "sync_.collect_receipts()", "void()"),
     "decode places early": ("low_latency.h", "!planner_.await_counts()", "false"),
     "decode pulls early": ("low_latency.h", "dispatcher_.await_chunk(home, chunk)", "true"),
     "decode clears early": ("low_latency.h", "worker_.await_phase(Phase::kSummarize, 1)", "true"),
-    "decode leaves early": ("low_latency.h", "courier_.collect_receipts()", "void()"),
+    "decode leaves early": ("low_latency.h", "sync_.collect_receipts()", "void()"),
     "flags release nothing": (
         "group.h",
         "SystemAtomic::release(word(owner, offset), value)",
@@ -110,25 +110,25 @@ IN_ANY_DOMAIN = {
     ),
 }
 ACROSS_DOMAINS = {
-    "tables are put without a hello": ("courier.h", "worker_.await(gateway, kHelloFlag)", "true"),
+    "tables are put without a hello": ("peer_sync.h", "worker_.await(gateway, kHelloFlag)", "true"),
     "tables are announced early": (
-        "courier.h",
+        "peer_sync.h",
         "worker_.await_each(group_.num_guests(), guest, kTablesFlag, layout.num_slices)",
         "true",
     ),
     "sources are reused early": (
-        "courier.h",
+        "peer_sync.h",
         "worker_.await_each(group_.num_far(), put_peer, kReceiptFlag)",
         "true",
     ),
-    "receipts are sent early": ("courier.h", "worker_.await(group_.rank, kReceiptFlag)", "true"),
+    "receipts are sent early": ("peer_sync.h", "worker_.await(group_.rank, kReceiptFlag)", "true"),
     "dots go home early": (
-        "courier.h",
+        "peer_sync.h",
         "worker_.await_near(kReceiptFlag, /*and_self=*/true)",
         "true",
     ),
     "dots are read early": (
-        "courier.h",
+        "peer_sync.h",
         "worker_.await_each(group_.num_gateways(), gateway, kDotsFlag)",
         "true",
     ),

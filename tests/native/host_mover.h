@@ -18,8 +18,8 @@ class HostMover {
   void before_release() {}
 
   void copy(const Batch& batch, const View& view) const {
-    for_each_link(batch, [&](int hub, Link link, int) {
-      memcpy(view[link], view.hubs[hub], view.num_bytes);
+    for_each_ref(batch, [&](int token_row, RowRef ref, int) {
+      memcpy(view[ref], view.tokens[token_row], view.num_bytes);
     });
   }
 
@@ -43,14 +43,14 @@ class HostMover {
   }
 
   void scale(const Batch& batch, const View& view, const Dots& dots) const {
-    for_each_link(batch, [&](int hub, Link link, int entry) {
-      std::vector<float> token = load_row(view.hubs[hub], width(view), type_);
-      if (dots.is_wanted(link)) {
-        const std::vector<float> saved = load_row(dots[link], width(view), type_);
+    for_each_ref(batch, [&](int token_row, RowRef ref, int entry) {
+      std::vector<float> token = load_row(view.tokens[token_row], width(view), type_);
+      if (dots.is_wanted(ref)) {
+        const std::vector<float> saved = load_row(dots[ref], width(view), type_);
         dots.out[entry] = std::inner_product(saved.begin(), saved.end(), token.begin(), 0.0f);
       }
-      for (float& value : token) value *= link.weight();
-      store_row(view[link], token, type_);
+      for (float& value : token) value *= ref.weight();
+      store_row(view[ref], token, type_);
     });
   }
 
@@ -58,22 +58,22 @@ class HostMover {
     const int hidden = view.num_bytes;
     std::vector<uint8_t> values(hidden);
     std::vector<float> factors(scales.num_bytes / sizeof(float));
-    for_each_link(batch, [&](int hub, Link link, int) {
-      quantize_row(load_row(view.hubs[hub], hidden, type_).data(), hidden, wire.encoding,
+    for_each_ref(batch, [&](int token_row, RowRef ref, int) {
+      quantize_row(load_row(view.tokens[token_row], hidden, type_).data(), hidden, wire.encoding,
                    values.data(), factors.data());
-      if (wire.encoding == Encoding::kThroughFp8 && link.is_row()) {
-        store_restored(view[link], values.data(), factors.data(), hidden);
+      if (wire.encoding == Encoding::kThroughFp8 && ref.is_row()) {
+        store_restored(view[ref], values.data(), factors.data(), hidden);
       } else {
-        memcpy(view[link], values.data(), hidden);
-        memcpy(scales[link], factors.data(), scales.num_bytes);
+        memcpy(view[ref], values.data(), hidden);
+        memcpy(scales[ref], factors.data(), scales.num_bytes);
       }
     });
   }
 
   void restore(const Batch& batch, const View& view, const View& scales, Wire) const {
-    for_each_link(batch, [&](int hub, Link link, int) {
-      store_restored(view[link], reinterpret_cast<uint8_t*>(view.hubs[hub]),
-                     reinterpret_cast<float*>(scales.hubs[hub]), view.num_bytes);
+    for_each_ref(batch, [&](int token_row, RowRef ref, int) {
+      store_restored(view[ref], reinterpret_cast<uint8_t*>(view.tokens[token_row]),
+                     reinterpret_cast<float*>(scales.tokens[token_row]), view.num_bytes);
     });
   }
 
@@ -96,17 +96,17 @@ class HostMover {
       }
       if (i == own.joins && own.ends != own.kNone) add(own_sum.data(), 1);
       if (i == batch.run(run).end) break;
-      const Link link = batch.links[i];
+      const RowRef ref = batch.refs[i];
       if (i == own.joins && own.ends == own.kNone) {
-        auto row = load(view[link]);
-        for (auto& value : row) value *= link.weight();
+        auto row = load(view[ref]);
+        for (auto& value : row) value *= ref.weight();
         store(own_sum.data(), row);
         add(own_sum.data(), 1);
-      } else if (link.leads_somewhere()) {
-        add(view[link], link.weight());
+      } else if (ref.has_address()) {
+        add(view[ref], ref.weight());
       }
     }
-    store(view.hubs[batch.hubs[run]], sums);
+    store(view.tokens[batch.token_rows[run]], sums);
   }
 
   void store_restored(char* row, const uint8_t* values, const float* scales, int hidden) const {
@@ -126,10 +126,10 @@ class HostMover {
   }
 
   template <class Visit>
-  static void for_each_link(const Batch& batch, Visit visit) {
+  static void for_each_ref(const Batch& batch, Visit visit) {
     for_each_run(batch, [&](int run) {
       for (int i = batch.run(run).begin; i < batch.run(run).end; ++i) {
-        visit(batch.hubs[run], batch.links[i], batch.entries[i]);
+        visit(batch.token_rows[run], batch.refs[i], batch.entries[i]);
       }
     });
   }

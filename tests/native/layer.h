@@ -110,7 +110,7 @@ struct RankLayer {
     args.routing = routing;
     args.has_padding = shape.alignment > 1;
     args.zero_tail = shape.zero_tail;
-    load_cargo(args, wire, from, to);
+    set_payloads(args, wire, from, to);
     return args;
   }
 
@@ -137,7 +137,7 @@ struct RankLayer {
   Rows tokens, extras, rows;
   float* weights;
   // Outputs.
-  Routing routing;
+  RoutingTables routing;
   int32_t* counters;  // Dropped, then invalid.
   std::vector<Rows> dispatched;
   Rows combined, row_gradients;

@@ -17,7 +17,7 @@ using ffi::Result;
 struct Invocation {
   const Context& context;
   const Attributes& attributes;
-  Routing routing;
+  RoutingTables routing;
   Planning planning;  // If it plans.
 };
 
@@ -27,7 +27,7 @@ DispatchArgs dispatch_args(const Invocation& call, Wire wire, const std::vector<
   args.routing = call.routing;
   args.has_padding = call.attributes.alignment > 1;
   args.zero_tail = call.attributes.zero_tail;
-  load_cargo(args, wire, tokens, rows);
+  set_payloads(args, wire, tokens, rows);
   return args;
 }
 
@@ -136,7 +136,7 @@ constexpr auto kRouted = [](cudaStream_t stream, int32_t device, Attributes attr
                             Result<Scratch> scratch, Integers<2> owners, Integers<3> entry_rows,
                             Integers<1> group_sizes, Integers<1> expert_counts,
                             auto... operands) -> ffi::Error {
-  const Routing routing =
+  const RoutingTables routing =
       routing_of(owners, entry_rows, group_sizes, expert_counts, attributes.capacity);
   return launch(stream, device, attributes, *scratch, [&](const Context& context) {
     kOperation({context, attributes, routing, {}}, operands...);
@@ -156,7 +156,7 @@ constexpr auto kPlanning =
        Result<Integers<2>> owners, Result<Integers<3>> entry_rows, Result<Integers<1>> group_sizes,
        Result<Integers<1>> expert_counts, Result<Integers<0>> num_dropped,
        Result<Integers<0>> num_invalid, Integers<2> expert_ids, auto... operands) -> ffi::Error {
-  const Routing routing =
+  const RoutingTables routing =
       routing_of(*owners, *entry_rows, *group_sizes, *expert_counts, attributes.capacity);
   const Planning planning{expert_ids.typed_data(), static_cast<int>(attributes.alignment),
                           num_dropped->typed_data(), num_invalid->typed_data(),

@@ -66,8 +66,8 @@ T value_of(ffi::ErrorOr<T> maybe) {
   return *std::move(maybe);
 }
 
-inline Routing routing_of(Integers<2> owners, Integers<3> entry_rows, Integers<1> group_sizes,
-                          Integers<1> expert_counts, int64_t capacity) {
+inline RoutingTables routing_of(Integers<2> owners, Integers<3> entry_rows, Integers<1> group_sizes,
+                                Integers<1> expert_counts, int64_t capacity) {
   return {owners.typed_data(),
           entry_rows.typed_data(),
           group_sizes.typed_data(),

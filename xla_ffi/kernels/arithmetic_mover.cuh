@@ -6,7 +6,7 @@
 
 namespace jax_ep {
 
-// Results never depend on how work was divided: each sum is taken by one lane in link order, and
+// Results never depend on how work was divided: each sum is taken by one lane in ref order, and
 // each dot product by one warp in tile order.
 template <class Element, class TileReader>
 class ArithmeticMover {
@@ -20,7 +20,7 @@ class ArithmeticMover {
 
   __device__ void reduce(const Batch& batch, const View& view) {
     const Tiling tiling(view.num_bytes, Tile::kMaxTileBytes, Tile::kWarpBytes);
-    TileSequence</*kReadsHub=*/false, LinkRows> sequence(batch, view, tiling, {view});
+    TileSequence</*kReadsToken=*/false, RefRows> sequence(batch, view, tiling, {view});
     reader_.start(sequence);
     for (int run = 0; run < batch.num_runs; ++run) {
       const Batch::OwnSum own = view.has_own_sums ? batch.own_sums[run] : Batch::OwnSum{};
@@ -32,33 +32,34 @@ class ArithmeticMover {
 
   __device__ void scale(const Batch& batch, const View& view, const Dots& dots) {
     const Tiling tiling(view.num_bytes, Tile::kMaxTileBytes, Tile::kWarpBytes);
-    TileSequence</*kReadsHub=*/true, SavedRows> sequence(batch, view, tiling, {dots});
+    TileSequence</*kReadsToken=*/true, SavedRows> sequence(batch, view, tiling, {dots});
     reader_.start(sequence);
     for (int run = 0; run < batch.num_runs; ++run) {
-      const Span links = batch.run(run);
-      // Lane i keeps the dot products of links i, i + 32 and so on.
+      const Span refs = batch.run(run);
+      // Lane i keeps the dot products of refs i, i + 32 and so on.
       float totals[kDotsPerLane] = {};
       for (int offset = 0; offset < tiling.row_bytes; offset += tiling.tile_bytes) {
         const int num_bytes = tiling.bytes_at(offset);
-        const Tile hub = reader_.read(sequence, view.hubs[batch.hubs[run]] + offset, num_bytes);
-        for (int i = 0; i < links.size(); ++i) {
-          const Link link = batch.links[links.begin + i];
-          if (dots.is_wanted(link)) {
-            const Tile saved = reader_.read(sequence, dots[link] + offset, num_bytes);
-            const float sum = dot(hub, saved, num_bytes);
+        const Tile token =
+            reader_.read(sequence, view.tokens[batch.token_rows[run]] + offset, num_bytes);
+        for (int i = 0; i < refs.size(); ++i) {
+          const RowRef ref = batch.refs[refs.begin + i];
+          if (dots.is_wanted(ref)) {
+            const Tile saved = reader_.read(sequence, dots[ref] + offset, num_bytes);
+            const float sum = dot(token, saved, num_bytes);
 #pragma unroll
             for (int j = 0; j < kDotsPerLane; ++j) {
               if (i == j * Warp::kLanes + Warp::lane()) totals[j] += sum;
             }
           }
-          store(view[link] + offset, num_bytes, link.is_staged(),
-                [&](int unit) { return times(hub.units[unit], link.weight()); });
+          store(view[ref] + offset, num_bytes, ref.is_staged(),
+                [&](int unit) { return times(token.units[unit], ref.weight()); });
         }
       }
 #pragma unroll
       for (int j = 0; j < kDotsPerLane; ++j) {
-        const int i = links.begin + j * Warp::kLanes + Warp::lane();
-        if (i < links.end && dots.is_wanted(batch.links[i])) {
+        const int i = refs.begin + j * Warp::kLanes + Warp::lane();
+        if (i < refs.end && dots.is_wanted(batch.refs[i])) {
           dots.out[batch.entries[i]] = totals[j];
         }
       }
@@ -72,17 +73,17 @@ class ArithmeticMover {
   using Tile = Fragment<Unit, kUnits>;
   using Wide = Values<Element, Unit>;
 
-  struct LinkRows {
-    static constexpr bool kReadsLinks = true;
+  struct RefRows {
+    static constexpr bool kReadsRefs = true;
     const View& view;
-    __device__ bool has(Link link) const { return link.leads_somewhere(); }
-    __device__ const char* operator[](Link link) const { return view[link]; }
+    __device__ bool has(RowRef ref) const { return ref.has_address(); }
+    __device__ const char* operator[](RowRef ref) const { return view[ref]; }
   };
   struct SavedRows {
-    static constexpr bool kReadsLinks = true;
+    static constexpr bool kReadsRefs = true;
     Dots dots;
-    __device__ bool has(Link link) const { return dots.is_wanted(link); }
-    __device__ const char* operator[](Link link) const { return dots[link]; }
+    __device__ bool has(RowRef ref) const { return dots.is_wanted(ref); }
+    __device__ const char* operator[](RowRef ref) const { return dots[ref]; }
   };
 
   // One loop takes all the steps, so that its code for reading and storing is inlined once.
@@ -90,17 +91,17 @@ class ArithmeticMover {
   __device__ void sum_tile(Sequence& sequence, const Batch& batch, const View& view, int run,
                            Batch::OwnSum own, int offset, int num_bytes) {
     enum { kOwnRows, kBeforeOwnSum, kRest };
-    const Span links = batch.run(run);
-    char* hub = view.hubs[batch.hubs[run]] + offset;
+    const Span refs = batch.run(run);
+    char* token = view.tokens[batch.token_rows[run]] + offset;
     Wide sums[kUnits] = {};
     int step = own.ends != own.kNone ? kOwnRows : own.joins != own.kNone ? kBeforeOwnSum : kRest;
 #pragma unroll 1
-    for (int i = links.begin;;) {
-      const int end = step == kRest ? links.end : step == kOwnRows ? own.ends : own.joins;
+    for (int i = refs.begin;;) {
+      const int end = step == kRest ? refs.end : step == kOwnRows ? own.ends : own.joins;
       for (; i < end; ++i) {
-        const Link link = batch.links[i];
-        if (!link.leads_somewhere()) continue;
-        add_weighted(sums, reader_.read(sequence, view[link] + offset, num_bytes), link.weight());
+        const RowRef ref = batch.refs[i];
+        if (!ref.has_address()) continue;
+        add_weighted(sums, reader_.read(sequence, view[ref] + offset, num_bytes), ref.weight());
       }
       if (step == kOwnRows && own.joins <= own.ends + 1) {
         // The first two terms of a sum commute, so the own sum need only be rounded.
@@ -108,23 +109,23 @@ class ArithmeticMover {
         for (Wide& sum : sums) sum = Wide::widen(sum.narrow());
         step = kRest;
       } else if (step == kBeforeOwnSum && own.ends == own.kNone) {
-        const Link link = batch.links[i++];
-        const Tile row = reader_.read(sequence, view[link] + offset, num_bytes);
+        const RowRef ref = batch.refs[i++];
+        const Tile row = reader_.read(sequence, view[ref] + offset, num_bytes);
 #pragma unroll
         for (int unit = 0; unit < kUnits; ++unit) {
           Wide product{};
-          add_weighted(product, row.units[unit], link.weight());
+          add_weighted(product, row.units[unit], ref.weight());
           add_weighted(sums[unit], product.narrow(), 1);
         }
         step = kRest;
       } else if (step == kBeforeOwnSum) {
         Tile own_sum;
-        own_sum.load(hub, num_bytes);  // Each lane reads only what it stored itself.
+        own_sum.load(token, num_bytes);  // Each lane reads only what it stored itself.
         add_weighted(sums, own_sum, 1);
         step = kRest;
       } else {
-        // There are too few registers for two sums, so the own one waits in the hub.
-        store(hub, num_bytes, view.hubs_are_staged || step == kOwnRows,
+        // There are too few registers for two sums, so the own one waits in the token.
+        store(token, num_bytes, view.tokens_are_staged || step == kOwnRows,
               [&](int unit) { return sums[unit].narrow(); });
         if (step == kRest) return;
 #pragma unroll

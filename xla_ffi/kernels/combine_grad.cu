@@ -9,10 +9,10 @@ using CombineGradient = Dispatcher<Mover, Direction::kGradient>;
 }  // namespace
 
 void StreamLauncher::combine_grad(const DispatchArgs& args, int num_sms) {
-  const Cargo& cargo = args.cargo[0];
-  launch_arithmetic<CombineGradient>(args, args.wire.type, cargo.num_bytes,
-                                     {cargo.tokens.base, cargo.rows.base, args.saved_rows}, num_sms,
-                                     stream_);
+  const Payload& payload = args.payloads[0];
+  launch_arithmetic<CombineGradient>(args, args.wire.type, payload.num_bytes,
+                                     {payload.tokens.base, payload.rows.base, args.saved_rows},
+                                     num_sms, stream_);
 }
 
 }  // namespace jax_ep

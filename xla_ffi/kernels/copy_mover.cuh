@@ -19,17 +19,17 @@ __device__ void copy_by_lanes(const Batch& batch, const View& view) {
     for (int i = 0; i < kInFlight; ++i) {
       const uint32_t index = base + i * Warp::kLanes;
       if (index >= num_units) break;
-      const char* hub = view.hubs[batch.hubs[index / units_per_row]];
-      units[i] = reinterpret_cast<const Unit*>(hub)[index % units_per_row];
+      const char* token = view.tokens[batch.token_rows[index / units_per_row]];
+      units[i] = reinterpret_cast<const Unit*>(token)[index % units_per_row];
     }
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
       const uint32_t index = base + i * Warp::kLanes;
       if (index >= num_units) break;
-      const Span links = batch.run(index / units_per_row);
+      const Span refs = batch.run(index / units_per_row);
 #pragma unroll 1
-      for (int link = links.begin; link < links.end; ++link) {
-        reinterpret_cast<Unit*>(view[batch.links[link]])[index % units_per_row] = units[i];
+      for (int ref = refs.begin; ref < refs.end; ++ref) {
+        reinterpret_cast<Unit*>(view[batch.refs[ref]])[index % units_per_row] = units[i];
       }
     }
   }
@@ -83,34 +83,34 @@ class CopyMover {
  private:
   static constexpr bool kHasRing = std::is_same_v<Reader, RingReader>;
 
-  struct NoLinks {
-    static constexpr bool kReadsLinks = false;
-    __device__ bool has(Link) const { return false; }
-    __device__ const char* operator[](Link) const { return nullptr; }
+  struct NoRefs {
+    static constexpr bool kReadsRefs = false;
+    __device__ bool has(RowRef) const { return false; }
+    __device__ const char* operator[](RowRef) const { return nullptr; }
   };
 
   __device__ void copy_through_ring(const Batch& batch, const View& view) {
     // Stages that stores may still be reading; the rest are being loaded.
     constexpr int kNumDraining = Reader::kNumStages / 3;
     const Tiling tiling(view.num_bytes, Reader::kStageBytes, 128);
-    TileSequence</*kReadsHub=*/true, NoLinks> hubs(batch, view, tiling, {});
+    TileSequence</*kReadsToken=*/true, NoRefs> tokens(batch, view, tiling, {});
     ptx::wait_for_stores_to_read<0>();  // The previous batch has left the ring.
-    reader_.start(hubs);
+    reader_.start(tokens);
     int num_taken = 0;
     for (int run = 0; run < batch.num_runs; ++run) {
-      const Span links = batch.run(run);
+      const Span refs = batch.run(run);
       for (int offset = 0; offset < tiling.row_bytes; offset += tiling.tile_bytes) {
         const uint32_t stage = ptx::shared_address(reader_.take());
 #pragma unroll 1
-        for (int i = links.begin; i < links.end; ++i) {
-          const Link link = batch.links[i];
-          ptx::bulk_store(view[link] + offset, stage, tiling.bytes_at(offset),
-                          Reader::policy(link.is_staged()));
+        for (int i = refs.begin; i < refs.end; ++i) {
+          const RowRef ref = batch.refs[i];
+          ptx::bulk_store(view[ref] + offset, stage, tiling.bytes_at(offset),
+                          Reader::policy(ref.is_staged()));
         }
         ptx::commit_stores();
         if (++num_taken > kNumDraining) {
           ptx::wait_for_stores_to_read<kNumDraining>();
-          reader_.refill(hubs);
+          reader_.refill(tokens);
         }
       }
     }

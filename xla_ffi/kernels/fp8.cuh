@@ -74,7 +74,7 @@ class Codec {
     prefetch(batch, view, 0);
     for (int run = 0; run < batch.num_runs; ++run) {
       prefetch(batch, view, run + 1);
-      const char* token = view.hubs[batch.hubs[run]];
+      const char* token = view.tokens[batch.token_rows[run]];
       Plain plain[kSteps];
       for_each_step(0, [&](int i, int first) { plain[i] = Plain::load(token, first, hidden); });
 #pragma unroll 1
@@ -89,12 +89,12 @@ class Codec {
         const bool restores = encoding == Encoding::kThroughFp8;
         if (restores) store_restored(tile, base, batch, run, view);
         for (int index = batch.run(run).begin; index < batch.run(run).end; ++index) {
-          const Link link = batch.links[index];
-          if (restores && link.is_row()) continue;
-          char* values = view[link];
-          float* factors = reinterpret_cast<float*>(scales[link]);
+          const RowRef ref = batch.refs[index];
+          if (restores && ref.is_row()) continue;
+          char* values = view[ref];
+          float* factors = reinterpret_cast<float*>(scales[ref]);
           for_each_step(base, [&](int i, int first) {
-            tile.values[i].store(values, first, hidden, link.is_staged());
+            tile.values[i].store(values, first, hidden, ref.is_staged());
             if (first < hidden && Warp::lane() % kGroupLanes == 0) {
               factors[first / kFp8GroupChannels] = tile.scales[i];
             }
@@ -107,8 +107,8 @@ class Codec {
   static __device__ __noinline__ void restore(const Batch& batch, View view, View scales) {
     const int hidden = view.num_bytes;
     for (int run = 0; run < batch.num_runs; ++run) {
-      const char* values = view.hubs[batch.hubs[run]];
-      const float* factors = reinterpret_cast<const float*>(scales.hubs[batch.hubs[run]]);
+      const char* values = view.tokens[batch.token_rows[run]];
+      const float* factors = reinterpret_cast<const float*>(scales.tokens[batch.token_rows[run]]);
       for (int base = 0; base < hidden; base += kTileChannels) {
         Tile tile;
         for_each_step(base, [&](int i, int first) {
@@ -149,8 +149,8 @@ class Codec {
     Plain plain[kSteps];
     for_each_step(base, [&](int i, int) { plain[i] = unpack(tile.values[i], tile.scales[i]); });
     for (int index = batch.run(run).begin; index < batch.run(run).end; ++index) {
-      if (!batch.links[index].is_row()) continue;
-      char* row = view[batch.links[index]];
+      if (!batch.refs[index].is_row()) continue;
+      char* row = view[batch.refs[index]];
       for_each_step(base, [&](int i, int first) {
         plain[i].store(row, first, view.num_bytes, /*is_staged=*/false);
       });
@@ -160,10 +160,10 @@ class Codec {
   // A token takes several rounds of loads, and only the first should wait for DRAM.
   static __device__ void prefetch(const Batch& batch, const View& view, int run) {
     if (run >= batch.num_runs) return;
-    const int num_bytes = lesser<int64_t>(view.hubs.stride, 32 << 10);
+    const int num_bytes = lesser<int64_t>(view.tokens.stride, 32 << 10);
 #pragma unroll 1
     for (int offset = Warp::lane() * 128; offset < num_bytes; offset += Warp::kLanes * 128) {
-      ptx::prefetch_to_l2(view.hubs[batch.hubs[run]] + offset);
+      ptx::prefetch_to_l2(view.tokens[batch.token_rows[run]] + offset);
     }
   }
 

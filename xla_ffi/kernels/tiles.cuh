@@ -42,8 +42,8 @@ struct Fragment {
 };
 
 // The tiles that a mover reads, in the order it reads them: for each run and each of its tiles,
-// first the hub if `kReadsHub`, then `sources[link]` for each link that `sources.has`.
-template <bool kReadsHub, class Sources>
+// first the token if `kReadsToken`, then `sources[ref]` for each ref that `sources.has`.
+template <bool kReadsToken, class Sources>
 class TileSequence {
  public:
   struct Tile {
@@ -54,46 +54,46 @@ class TileSequence {
 
   __device__ TileSequence(const Batch& batch, const View& view, Tiling tiling, Sources sources)
       : batch_(batch),
-        hubs_(view.hubs),
-        hubs_are_staged_(view.hubs_are_staged),
+        tokens_(view.tokens),
+        tokens_are_staged_(view.tokens_are_staged),
         tiling_(tiling),
         sources_(sources),
-        links_(batch.run(0)) {
-    restart_links();
+        refs_(batch.run(0)) {
+    restart_refs();
   }
 
   __device__ Tile next() {
     while (run_ < batch_.num_runs) {
       const int position = position_++, offset = offset_;
-      const bool is_hub = kReadsHub && position < links_.begin;
-      const Link link = is_hub ? Link::none() : batch_.links[position];
-      const char* row = is_hub ? hubs_[batch_.hubs[run_]] : sources_[link];
-      if (position_ == links_.end || !Sources::kReadsLinks) next_tile();
-      if (is_hub || sources_.has(link)) {
-        return {row + offset, tiling_.bytes_at(offset), is_hub && hubs_are_staged_};
+      const bool is_token = kReadsToken && position < refs_.begin;
+      const RowRef ref = is_token ? RowRef::absent() : batch_.refs[position];
+      const char* row = is_token ? tokens_[batch_.token_rows[run_]] : sources_[ref];
+      if (position_ == refs_.end || !Sources::kReadsRefs) next_tile();
+      if (is_token || sources_.has(ref)) {
+        return {row + offset, tiling_.bytes_at(offset), is_token && tokens_are_staged_};
       }
     }
     return {};
   }
 
  private:
-  __device__ void restart_links() { position_ = links_.begin - kReadsHub; }
+  __device__ void restart_refs() { position_ = refs_.begin - kReadsToken; }
 
   __device__ void next_tile() {
     offset_ += tiling_.tile_bytes;
     if (offset_ >= tiling_.row_bytes) {
       offset_ = 0;
-      if (++run_ < batch_.num_runs) links_ = batch_.run(run_);
+      if (++run_ < batch_.num_runs) refs_ = batch_.run(run_);
     }
-    restart_links();
+    restart_refs();
   }
 
   const Batch& batch_;
-  const Rows hubs_;
-  const bool hubs_are_staged_;
+  const Rows tokens_;
+  const bool tokens_are_staged_;
   const Tiling tiling_;
   const Sources sources_;
-  Span links_;
+  Span refs_;
   int run_ = 0, offset_ = 0, position_;
 };
 

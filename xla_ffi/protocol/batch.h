@@ -2,11 +2,11 @@
 // them. A batch says which rows; a view says in which arrays. A mover has some of these methods,
 // which all lanes call together:
 //
-//   copy(batch, view)                    each link's row = its hub
-//   reduce(batch, view)                  each hub = the sum of weight * row over its links
-//   scale(batch, view, dots)             each link's row = weight * its hub; and the dot products
-//   quantize(batch, view, scales, wire)  each link's row and scales = its hub in FP8
-//   restore(batch, view, scales, wire)   each link's row = its FP8 hub times the hub's scales
+//   copy(batch, view)                    each ref's row = its token
+//   reduce(batch, view)                  each token = the sum of weight * row over its refs
+//   scale(batch, view, dots)             each ref's row = weight * its token; and the dot products
+//   quantize(batch, view, scales, wire)  each ref's row and scales = its token in FP8
+//   restore(batch, view, scales, wire)   each ref's row = its FP8 token times the token's scales
 //   after_acquire()                      makes a flag that was just acquired cover its reads
 //   before_release()                     completes its writes, so that a release covers them
 #pragma once
@@ -16,41 +16,43 @@
 
 namespace jax_ep {
 
-// What an entry contributes to a batch. Packed, because batches compete for shared memory.
-class alignas(8) Link {
+// The row that an entry reads or writes, and its weight. Packed, because batches compete for shared
+// memory.
+class alignas(8) RowRef {
  public:
-  Link() = default;
+  RowRef() = default;
 
-  static JAX_EP_WORKER Link none() { return {kNone, 0}; }
-  // No row, but `reduce` must still write the hub.
-  static JAX_EP_WORKER Link nothing() { return {kNothing, 0}; }
+  // The entry is left out of the batch.
+  static JAX_EP_WORKER RowRef absent() { return {kAbsent, 0}; }
+  // It has no row and adds nothing, but makes `reduce` write its token.
+  static JAX_EP_WORKER RowRef zero() { return {kZero, 0}; }
   // A row of the caller's array.
-  static JAX_EP_WORKER Link to_row(int row, float weight) { return {row, weight}; }
+  static JAX_EP_WORKER RowRef to_row(int row, float weight) { return {row, weight}; }
   // A row of a staging area.
-  static JAX_EP_WORKER Link to_staged(int row) { return {kFirstStaged - row, 1}; }
+  static JAX_EP_WORKER RowRef to_staged(int row) { return {kFirstStaged - row, 1}; }
 
-  JAX_EP_WORKER bool exists() const { return code_ != kNone; }
+  JAX_EP_WORKER bool exists() const { return code_ != kAbsent; }
   JAX_EP_WORKER bool is_row() const { return code_ >= 0; }
   JAX_EP_WORKER bool is_staged() const { return code_ <= kFirstStaged; }
-  JAX_EP_WORKER bool leads_somewhere() const { return is_row() || is_staged(); }
+  JAX_EP_WORKER bool has_address() const { return is_row() || is_staged(); }
   JAX_EP_WORKER int index() const { return is_row() ? code_ : kFirstStaged - code_; }
   JAX_EP_WORKER float weight() const { return weight_; }
 
  private:
-  static constexpr int32_t kNone = -1, kNothing = -2, kFirstStaged = -3;
+  static constexpr int32_t kAbsent = -1, kZero = -2, kFirstStaged = -3;
 
-  JAX_EP_WORKER Link(int32_t code, float weight) : code_(code), weight_(weight) {}
+  JAX_EP_WORKER RowRef(int32_t code, float weight) : code_(code), weight_(weight) {}
 
   int32_t code_;
   float weight_;
 };
 
-// Some tokens' links. The links of one token form a run, and share a hub: the token's own row.
+// Some tokens' refs. The refs of one token form a run, which has one row of `View::tokens`.
 struct Batch {
-  static constexpr int kMaxLinks = kMaxTopK;
+  static constexpr int kMaxRefs = kMaxTopK;
 
   // Where a run's rows are rounded before they are added to its staged sums. See `set_rows_apart`.
-  // These are positions among the links.
+  // These are positions among the refs.
   struct OwnSum {
     static constexpr uint8_t kNone = 0xff;
 
@@ -58,14 +60,14 @@ struct Batch {
     uint8_t joins = kNone;  // Here their sum is added to that, or here is the run's only row.
   };
 
-  Link links[kMaxLinks];
+  RowRef refs[kMaxRefs];
   union {
-    int32_t hubs[kMaxLinks];           // By run.
+    int32_t token_rows[kMaxRefs];      // By run.
     uint16_t parcel_sizes[kMaxRanks];  // Lent to `Manifest::write`, before the first batch.
   };
-  uint8_t entries[kMaxLinks];  // By link, counted from `first_entry`.
-  uint8_t run_starts[kMaxLinks + 1];
-  OwnSum own_sums[kMaxLinks];  // By run, if `View::has_own_sums`.
+  uint8_t entries[kMaxRefs];  // By ref, counted from `first_entry`.
+  uint8_t run_starts[kMaxRefs + 1];
+  OwnSum own_sums[kMaxRefs];  // By run, if `View::has_own_sums`.
   int num_runs;
   int first_entry;
 
@@ -84,80 +86,81 @@ struct Rows {
 };
 
 struct View {
-  Rows hubs, rows, staged;
+  Rows tokens, rows, staged;
   int num_bytes;  // Of each row; in FP8, of the narrower side.
-  bool hubs_are_staged;
+  bool tokens_are_staged;
   bool has_own_sums = false;
 
   // The widest access, up to 16 bytes, that suits every row. Staged rows start on 16 bytes.
   JAX_EP_WORKER int alignment() const {
-    const uintptr_t bits = reinterpret_cast<uintptr_t>(hubs.base) |
+    const uintptr_t bits = reinterpret_cast<uintptr_t>(tokens.base) |
                            reinterpret_cast<uintptr_t>(rows.base) | num_bytes | 16;
     return bits & -bits;
   }
 
-  // The link must lead somewhere.
-  JAX_EP_WORKER char* operator[](Link link) const {
-    const bool is_row = link.is_row();
+  // The ref must have an address.
+  JAX_EP_WORKER char* operator[](RowRef ref) const {
+    const bool is_row = ref.is_row();
     return Rows{is_row ? rows.base : staged.base,
-                is_row ? rows.stride : staged.stride}[link.index()];
+                is_row ? rows.stride : staged.stride}[ref.index()];
   }
 };
 
-// For each link to a row, `scale` also stores dot(hub, the same row of `saved`) at its entry.
+// For each ref to a row, `scale` also stores dot(token, the same row of `saved`) at its entry.
 struct Dots {
   Rows saved;  // Its base is null if no dot products are wanted.
   float* out;
 
-  JAX_EP_WORKER bool is_wanted(Link link) const { return saved.base != nullptr && link.is_row(); }
-  JAX_EP_WORKER const char* operator[](Link link) const { return saved[link.index()]; }
+  JAX_EP_WORKER bool is_wanted(RowRef ref) const { return saved.base != nullptr && ref.is_row(); }
+  JAX_EP_WORKER const char* operator[](RowRef ref) const { return saved[ref.index()]; }
 };
 
-// Calls `move()` with `batch` describing successive parts of `tokens`. `link_of(token, k)` gives an
-// entry's link, and `hub_of(token, k)` a token's hub, where k is its first entry with a link.
-template <class LinkOf, class HubOf, class Move>
-JAX_EP_WORKER void for_each_batch(Batch& batch, Span tokens, int top_k, LinkOf link_of,
-                                  HubOf hub_of, Move move) {
+// Calls `move()` with `batch` describing successive parts of `tokens`. `ref_of(token, k)` gives an
+// entry's ref, and `token_row_of(token, k)` a token's row in `View::tokens`, where k is its first
+// entry with a ref.
+template <class RefOf, class TokenRowOf, class Move>
+JAX_EP_WORKER void for_each_batch(Batch& batch, Span tokens, int top_k, RefOf ref_of,
+                                  TokenRowOf token_row_of, Move move) {
   // Divides by `top_k` in a few instructions, exactly for any number below 512.
   const auto token_of = [inverse = ceil_div<uint32_t>(1 << 16, top_k)](int entry) -> int {
     return entry * inverse >> 16;
   };
   const auto k_of = [&](int entry) { return entry - token_of(entry) * top_k; };
-  static_assert(kMaxTopK <= 128 && Batch::kMaxLinks < 512);
-  const int batch_tokens = token_of(Batch::kMaxLinks);
+  static_assert(kMaxTopK <= 128 && Batch::kMaxRefs < 512);
+  const int batch_tokens = token_of(Batch::kMaxRefs);
   for (int first = tokens.begin; first < tokens.end; first += batch_tokens) {
     const int num_entries = lesser(batch_tokens, tokens.end - first) * top_k;
-    int num_links = 0, num_runs = 0;
+    int num_refs = 0, num_runs = 0;
     Warp::sync();  // Every lane has finished with the previous batch.
     JAX_EP_ROLLED
     for (int base = 0; base < num_entries; base += Warp::kLanes) {
       const int entry = base + Warp::lane();
-      Link link = Link::none();
-      if (entry < num_entries) link = link_of(first + token_of(entry), k_of(entry));
-      const uint32_t linked = Warp::vote(link.exists());
-      if (link.exists()) {
-        batch.links[num_links + lanes_before(linked)] = link;
-        batch.entries[num_links + lanes_before(linked)] = entry;
+      RowRef ref = RowRef::absent();
+      if (entry < num_entries) ref = ref_of(first + token_of(entry), k_of(entry));
+      const uint32_t present = Warp::vote(ref.exists());
+      if (ref.exists()) {
+        batch.refs[num_refs + lanes_before(present)] = ref;
+        batch.entries[num_refs + lanes_before(present)] = entry;
       }
-      num_links += count_bits(linked);
+      num_refs += count_bits(present);
     }
     Warp::sync();
     JAX_EP_ROLLED
-    for (int base = 0; base < num_links; base += Warp::kLanes) {
+    for (int base = 0; base < num_refs; base += Warp::kLanes) {
       const int index = base + Warp::lane();
-      const int entry = index < num_links ? batch.entries[index] : 0;
-      const bool starts_run = index < num_links &&
-                              (index == 0 || token_of(batch.entries[index - 1]) != token_of(entry));
+      const int entry = index < num_refs ? batch.entries[index] : 0;
+      const bool starts_run =
+          index < num_refs && (index == 0 || token_of(batch.entries[index - 1]) != token_of(entry));
       const uint32_t starting = Warp::vote(starts_run);
       if (starts_run) {
         const int run = num_runs + lanes_before(starting);
         batch.run_starts[run] = index;
-        batch.hubs[run] = hub_of(first + token_of(entry), k_of(entry));
+        batch.token_rows[run] = token_row_of(first + token_of(entry), k_of(entry));
       }
       num_runs += count_bits(starting);
     }
     if (is_first_lane()) {
-      batch.run_starts[num_runs] = num_links;
+      batch.run_starts[num_runs] = num_refs;
       batch.num_runs = num_runs;
       batch.first_entry = first * top_k;
     }
@@ -172,26 +175,26 @@ JAX_EP_WORKER void for_each_batch(Batch& batch, Span tokens, int top_k, LinkOf l
 JAX_EP_WORKER void set_rows_apart(Batch& batch) {
   JAX_EP_ROLLED
   for (int run = Warp::lane(); run < batch.num_runs; run += Warp::kLanes) {
-    const Span links = batch.run(run);
+    const Span refs = batch.run(run);
     int num_rows = 0, first_row = 0;
     JAX_EP_ROLLED
-    for (int i = links.end - 1; i >= links.begin; --i) {
-      if (!batch.links[i].is_row()) continue;
+    for (int i = refs.end - 1; i >= refs.begin; --i) {
+      if (!batch.refs[i].is_row()) continue;
       ++num_rows;
       first_row = i;
     }
     Batch::OwnSum own;
     if (num_rows == 1) own.joins = first_row;
     if (num_rows > 1) {
-      own.ends = links.begin + num_rows;
+      own.ends = refs.begin + num_rows;
       own.joins = first_row + num_rows;
       JAX_EP_ROLLED
-      for (int i = first_row, place = links.begin; place < own.ends; ++i) {
-        const Link link = batch.links[i];
-        if (!link.is_row()) continue;
+      for (int i = first_row, place = refs.begin; place < own.ends; ++i) {
+        const RowRef ref = batch.refs[i];
+        if (!ref.is_row()) continue;
         JAX_EP_ROLLED
-        for (int j = i; j > place; --j) batch.links[j] = batch.links[j - 1];
-        batch.links[place++] = link;
+        for (int j = i; j > place; --j) batch.refs[j] = batch.refs[j - 1];
+        batch.refs[place++] = ref;
       }
     }
     batch.own_sums[run] = own;

@@ -6,7 +6,7 @@
 // home for each chunk. When rows go directly, each rank puts its own partial sums home instead.
 #pragma once
 
-#include "xla_ffi/protocol/courier.h"
+#include "xla_ffi/protocol/peer_sync.h"
 #include "xla_ffi/protocol/staging.h"
 #include "xla_ffi/protocol/tables.h"
 
@@ -16,7 +16,7 @@ struct CombineArgs {
   static constexpr int kPartAlignment = 512;  // A warp's widest access.
 
   Call call;
-  Routing routing;
+  RoutingTables routing;
   Pass pass;
   int64_t row_bytes;
   char* rows;            // [capacity] rows, read only.
@@ -47,13 +47,13 @@ class Combiner {
         pass_(args.pass),
         staging_(args.call, args.pass),
         worker_(worker),
-        courier_(worker),
+        sync_(worker),
         mover_(mover),
         batch_(batch) {}
 
   JAX_EP_WORKER void run() {
     const bool spans = group_.spans_domains();
-    if (spans) courier_.greet();
+    if (spans) sync_.greet();
     if (group_.size > 1) stage_tables();
     const Schedule<3> schedule(pass_,
                                {{num_neighbours() * inboxes_per_rank() * pass_.num_parts},
@@ -66,8 +66,8 @@ class Combiner {
     });
     // Within one domain a peer's chunk flags, taken together, already say what a receipt would.
     if (spans) {
-      courier_.send_receipts(num_done, schedule.num_items());
-      courier_.collect_receipts();
+      sync_.send_receipts(num_done, schedule.num_items());
+      sync_.collect_receipts();
     }
     worker_.leave([&] {
       if (pass_.tokens.end < routing_.num_tokens) return;  // The last pass will fail too.
@@ -112,8 +112,8 @@ class Combiner {
       copy_floats(staging_.weights(group_.rank, part.begin), args_.weights + part.begin,
                   part.size());
     });
-    courier_.publish(Phase::kStageTables, num_done, num_items);
-    courier_.forward_tables([&] { return worker_.await_phase(Phase::kStageTables, num_items); });
+    sync_.publish(Phase::kStageTables, num_done, num_items);
+    sync_.forward_tables([&] { return worker_.await_phase(Phase::kStageTables, num_items); });
   }
 
   JAX_EP_WORKER Sum describe(Stage stage, int chunk, int index) const {
@@ -130,11 +130,11 @@ class Combiner {
       sum.flag = pass_.flag(chunk, (1 + index) * num_parts);
     } else if (stage == Stage::kPush) {
       const int inbox = route().uses_gateways() ? index / num_parts / num_neighbours() : 0;
-      const int keeper = group_.near_after(1 + index / num_parts - inbox * num_neighbours());
-      sum.home = keeper;
+      const int neighbour = group_.near_after(1 + index / num_parts - inbox * num_neighbours());
+      sum.home = neighbour;
       if (inbox > 0) {
-        const bool exists = inbox <= group_.domains.num_guests(keeper);
-        sum.home = exists ? group_.domains.guest(keeper, inbox - 1) : Worker::kNobody;
+        const bool exists = inbox <= group_.domains.num_guests(neighbour);
+        sum.home = exists ? group_.domains.guest(neighbour, inbox - 1) : Worker::kNobody;
         sum.flag += inbox * num_parts;
       }
     } else {
@@ -149,7 +149,7 @@ class Combiner {
   JAX_EP_WORKER void add_up(const Sum& sum) {
     // This also says that every rank's previous operation has left its staging area.
     const bool reads_tables = sum.stage == Stage::kPush || group_.spans_domains();
-    if (reads_tables && !courier_.await_tables()) return;
+    if (reads_tables && !sync_.await_tables()) return;
     // The first batch needs only tables, so it is put together before the wait.
     bool has_waited = false, has_terms = false;
     const auto await_once = [&] {
@@ -160,15 +160,15 @@ class Combiner {
     if (sum.columns.size() > 0) {
       for_each_batch(
           batch_, sum.tokens, routing_.top_k,
-          [&](int token, int k) { return link_of(sum, token, k); },
-          [&](int token, int k) { return hub_of(sum, token, k); },
+          [&](int token, int k) { return ref_of(sum, token, k); },
+          [&](int token, int k) { return token_row_of(sum, token, k); },
           [&] {
             if (adds_partial_sums(sum)) set_rows_apart(batch_);
             if (await_once()) mover_.reduce(batch_, view_of(sum));
           });
     }
     if (!await_once()) return;  // Even with nothing to sum, since every flag must be awaited.
-    if (sum.stage == Stage::kPush) worker_.signal(group_.keeper(sum.home), sum.flag);
+    if (sum.stage == Stage::kPush) worker_.signal(group_.staging_rank(sum.home), sum.flag);
     if (sends(sum)) send_parcel(sum.home, sum.chunk);
   }
 
@@ -203,23 +203,23 @@ class Combiner {
   JAX_EP_WORKER View view_of(const Sum& sum) const {
     const int first = sum.columns.begin;
     const Rows inbox = staging_.box(sum.home), rows{args_.rows, args_.row_bytes};
-    const Rows hubs = sum.stage == Stage::kFinish ? Rows{args_.tokens, args_.row_bytes}
-                      : sends(sum)                ? staging_.landing(sum.home, sum.chunk)
-                                                  : inbox;
-    return {hubs.from_byte(first),
+    const Rows tokens = sum.stage == Stage::kFinish ? Rows{args_.tokens, args_.row_bytes}
+                        : sends(sum)                ? staging_.landing(sum.home, sum.chunk)
+                                                    : inbox;
+    return {tokens.from_byte(first),
             rows.from_byte(first),
             inbox.from_byte(first),
             sum.columns.size(),
-            /*hubs_are_staged=*/sum.stage != Stage::kFinish,
+            /*tokens_are_staged=*/sum.stage != Stage::kFinish,
             adds_partial_sums(sum)};
   }
 
-  JAX_EP_WORKER int hub_of(const Sum& sum, int token, int k) const {
+  JAX_EP_WORKER int token_row_of(const Sum& sum, int token, int k) const {
     if (sends(sum)) return staging_.manifest(sum.home)[token * routing_.top_k + k].slot;
     return sum.stage == Stage::kFinish ? token : inbox_row(sum.home, group_.rank, token, k);
   }
 
-  JAX_EP_WORKER Link link_of(const Sum& sum, int token, int k) const {
+  JAX_EP_WORKER RowRef ref_of(const Sum& sum, int token, int k) const {
     const int entry = token * routing_.top_k + k, home = sum.home;
     const bool is_own = sum.stage == Stage::kFinish;
     float weight = 1;
@@ -232,36 +232,36 @@ class Combiner {
     };
     const int owner = owner_before(0);  // Loaded here, to overlap with the others.
     const int32_t row = routing_.entry_rows_of(home)[entry];
-    if (routing_.is_row(row)) return Link::to_row(row, weight);
+    if (routing_.is_row(row)) return RowRef::to_row(row, weight);
     // The home rank does not know what we dropped, and expects a partial sum all the same.
-    if (!is_own && row != kUnrouted) return Link::nothing();
-    if (!reads_inbox(sum)) return Link::none();
+    if (!is_own && row != kUnrouted) return RowRef::zero();
+    if (!reads_inbox(sum)) return RowRef::absent();
 
     bool is_first = group_.is_neighbour(owner);
     JAX_EP_ROLLED
     for (int distance = 1; distance <= k; ++distance) is_first &= owner_before(distance) != owner;
-    if (is_first) return Link::to_staged(inbox_row(home, owner, token, k));
+    if (is_first) return RowRef::to_staged(inbox_row(home, owner, token, k));
     if (is_own && group_.spans_domains()) {
       const Mark mark = staging_.manifest(home)[entry];
-      if (mark.opens) return Link::to_staged(staging_.parcel_row(sum.chunk, mark));
+      if (mark.opens) return RowRef::to_staged(staging_.parcel_row(sum.chunk, mark));
     }
-    return is_own && k == 0 ? Link::nothing() : Link::none();  // Routed nowhere, it gets zeros.
+    return is_own && k == 0 ? RowRef::zero() : RowRef::absent();  // Routed nowhere, it gets zeros.
   }
 
   // Where `sender` puts its partial sum. `k` is the token's first entry that `sender` serves.
   JAX_EP_WORKER int inbox_row(int home, int sender, int token, int k) const {
     if (!args_.call.layout.has_slot_per_neighbour) return staging_.box_row(token, k);
     const int index = group_.near_index(sender);
-    return staging_.box_row(token, index - (index > group_.near_index(group_.keeper(home))));
+    return staging_.box_row(token, index - (index > group_.near_index(group_.staging_rank(home))));
   }
 
   const CombineArgs& args_;
   const Group& group_;
-  const Routing& routing_;
+  const RoutingTables& routing_;
   const Pass& pass_;
   const RowStaging staging_;
   Worker& worker_;
-  Courier courier_;
+  PeerSync sync_;
   Mover& mover_;
   Batch& batch_;
 };

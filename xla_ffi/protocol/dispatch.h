@@ -8,7 +8,7 @@
 // home the dot product of the token with a saved row, which is the weight's gradient.
 #pragma once
 
-#include "xla_ffi/protocol/courier.h"
+#include "xla_ffi/protocol/peer_sync.h"
 #include "xla_ffi/protocol/staging.h"
 #include "xla_ffi/protocol/tables.h"
 #include "xla_ffi/protocol/unused_rows.h"
@@ -17,7 +17,7 @@
 namespace jax_ep {
 
 // One array on the wire. FP8 makes two of one: the values, and then their scales.
-struct Cargo {
+struct Payload {
   Rows tokens;  // [T], read only. Null for scales.
   Rows rows;    // [capacity]. Null for scales that do not arrive.
   int num_bytes;
@@ -26,10 +26,10 @@ struct Cargo {
 
 struct DispatchArgs {
   Call call;
-  Routing routing;
+  RoutingTables routing;
   Pass pass;
   Wire wire;
-  Cargo cargo[kMaxArrays];
+  Payload payloads[kMaxArrays];
   int num_arrays;
   int64_t row_bytes;  // In the outbox.
   bool has_padding, zero_tail;
@@ -57,15 +57,15 @@ class Dispatcher {
         pass_(args.pass),
         staging_(args.call, args.pass),
         worker_(worker),
-        courier_(worker),
+        sync_(worker),
         mover_(mover),
         batch_(batch) {}
 
   JAX_EP_WORKER void run() {
     const bool spans = group_.spans_domains();
-    courier_.greet();
+    sync_.greet();
     stage_tables([&](int entry) { return routing_.owners[entry]; });
-    courier_.forward_tables([&] { return await_own_tables(); });
+    sync_.forward_tables([&] { return await_own_tables(); });
 
     const DispatchSchedule schedule(pass_, {{pass_.num_parts},
                                             {route().num_targets(), spans},
@@ -84,7 +84,7 @@ class Dispatcher {
     const Span entries = pass_.tokens.times(routing_.top_k);
     const int num_parts = args_.dots == nullptr ? 1 : num_table_parts(entries.size());
     worker_.share(group_.size > 1 ? num_parts : 0, [&](int part) {
-      if (!courier_.await_receipts() || args_.dots == nullptr) return;
+      if (!sync_.await_receipts() || args_.dots == nullptr) return;
       collect_dots(entries.part(part, num_parts));
     });
     // A pass that fails makes all later ones fail.
@@ -103,51 +103,51 @@ class Dispatcher {
       staging_.manifest(group_.rank).write(chunk, owner_of, batch_.parcel_sizes);
       stage_weights(pass_.chunk(chunk));
     });
-    courier_.publish(Phase::kStageTables, num_done, pass_.num_chunks());
+    sync_.publish(Phase::kStageTables, num_done, pass_.num_chunks());
   }
 
   [[nodiscard]] JAX_EP_WORKER bool await_own_tables() {
     return !group_.spans_domains() || worker_.await_phase(Phase::kStageTables, pass_.num_chunks());
   }
 
-  // Moves some of a chunk of `home`'s tokens to wherever `link_of(token, k)` says.
-  template <class LinkOf>
-  JAX_EP_WORKER void move(int home, int chunk, Span tokens, bool is_pull, LinkOf link_of) {
+  // Moves some of a chunk of `home`'s tokens to wherever `ref_of(token, k)` says.
+  template <class RefOf>
+  JAX_EP_WORKER void move(int home, int chunk, Span tokens, bool is_pull, RefOf ref_of) {
     const bool is_near = group_.is_near(home);
     const Rows staged = is_near ? staging_.box(home) : staging_.landing(home, chunk);
-    const auto hub_of = [&](int token, int k) -> int {
+    const auto token_row_of = [&](int token, int k) -> int {
       if (!is_near) return staging_.manifest(home)[token * routing_.top_k + k].slot;
       return is_pull ? staging_.box_row(token) : token;
     };
-    for_each_batch(batch_, tokens, routing_.top_k, link_of, hub_of,
+    for_each_batch(batch_, tokens, routing_.top_k, ref_of, token_row_of,
                    [&] { move_batch(home, staged, is_pull); });
   }
 
-  JAX_EP_WORKER Link link_to_row(int home, int token, int k) const {
+  JAX_EP_WORKER RowRef ref_to_row(int home, int token, int k) const {
     const int entry = token * routing_.top_k + k;
     float weight = 1;
     if constexpr (kDirection == Direction::kGradient) {
       weight = home == group_.rank ? args_.weights[entry] : *staging_.weights(home, entry);
     }
     const int32_t row = routing_.entry_rows_of(home)[entry];
-    return routing_.is_row(row) ? Link::to_row(row, weight) : Link::none();
+    return routing_.is_row(row) ? RowRef::to_row(row, weight) : RowRef::absent();
   }
 
   // Stages one of our tokens once in each parcel that wants it, and once in the outbox if
   // `is_pulled(entry)` holds for any of its entries.
   template <class IsPulled>
-  JAX_EP_WORKER Link link_to_staging(int chunk, int token, int k, IsPulled is_pulled) const {
+  JAX_EP_WORKER RowRef ref_to_staging(int chunk, int token, int k, IsPulled is_pulled) const {
     const int entry = token * routing_.top_k + k;
     if (group_.spans_domains()) {
       const Mark mark = staging_.manifest(group_.rank)[entry];
-      if (mark.opens) return Link::to_staged(staging_.parcel_row(chunk, mark));
+      if (mark.opens) return RowRef::to_staged(staging_.parcel_row(chunk, mark));
     }
     bool is_first = is_pulled(entry);
     JAX_EP_ROLLED
     for (int earlier = entry - k; is_first && earlier < entry; ++earlier) {
       is_first = !is_pulled(earlier);
     }
-    return is_first ? Link::to_staged(staging_.box_row(token)) : Link::none();
+    return is_first ? RowRef::to_staged(staging_.box_row(token)) : RowRef::absent();
   }
 
   JAX_EP_WORKER void announce(int chunk, int part, bool and_self) {
@@ -167,9 +167,9 @@ class Dispatcher {
 
   [[nodiscard]] JAX_EP_WORKER bool await_chunk(int home, int chunk) {
     const bool is_near = group_.is_near(home);
-    if (!is_near && !courier_.await_tables()) return false;
+    if (!is_near && !sync_.await_tables()) return false;
     const bool is_forwarded = !is_near && route().uses_gateways();
-    const int sender = is_forwarded ? group_.keeper(home) : home;
+    const int sender = is_forwarded ? group_.staging_rank(home) : home;
     const int flag =
         is_forwarded ? forwarded_flag(chunk, group_.guest_index(home)) : pass_.flag(chunk);
     const int num_flags = is_near ? pass_.num_parts : 1;
@@ -180,7 +180,7 @@ class Dispatcher {
 
   JAX_EP_WORKER void send_receipts(int num_done, int num_items) {
     mover_.before_release();
-    courier_.send_receipts(num_done, num_items);
+    sync_.send_receipts(num_done, num_items);
   }
 
   // `await_sizes()` returns whether the plan's `group_sizes` and `expert_counts` can be read.
@@ -217,9 +217,9 @@ class Dispatcher {
     }
     const auto is_pulled = [&](int entry) { return group_.is_neighbour(routing_.owners[entry]); };
     move(home, chunk, tokens, /*is_pull=*/!stages, [&](int token, int k) {
-      const Link link = link_to_row(home, token, k);
-      return stages && has_peers && !link.exists() ? link_to_staging(chunk, token, k, is_pulled)
-                                                   : link;
+      const RowRef ref = ref_to_row(home, token, k);
+      return stages && has_peers && !ref.exists() ? ref_to_staging(chunk, token, k, is_pulled)
+                                                  : ref;
     });
     if (stages && has_peers) announce(chunk, index, /*and_self=*/group_.spans_domains());
   }
@@ -238,12 +238,13 @@ class Dispatcher {
 
   JAX_EP_WORKER void move_batch(int home, Rows staged_rows, bool is_pull) {
     const auto view = [&](int index) {
-      const Cargo& cargo = args_.cargo[index];
-      const Rows staged = staged_rows.from_byte(cargo.offset);
-      return View{is_pull ? staged : cargo.tokens, cargo.rows, staged, cargo.num_bytes, is_pull};
+      const Payload& payload = args_.payloads[index];
+      const Rows staged = staged_rows.from_byte(payload.offset);
+      return View{is_pull ? staged : payload.tokens, payload.rows, staged, payload.num_bytes,
+                  is_pull};
     };
     if constexpr (kDirection == Direction::kGradient) {
-      const Rows saved{args_.saved_rows, args_.cargo[0].rows.stride};
+      const Rows saved{args_.saved_rows, args_.payloads[0].rows.stride};
       mover_.scale(batch_, view(0), {saved, dots_of(home, batch_.first_entry)});
     } else if (args_.wire.encoding != Encoding::kExact && !is_pull) {
       mover_.quantize(batch_, view(0), view(1), args_.wire);
@@ -297,18 +298,18 @@ class Dispatcher {
   JAX_EP_WORKER void fill_rows(Span span, uint8_t value) const {
     JAX_EP_ROLLED
     for (int index = 0; index < args_.num_arrays; ++index) {
-      const Rows rows = args_.cargo[index].rows;
+      const Rows rows = args_.payloads[index].rows;
       fill_bytes(rows[span.begin], span.size() * rows.stride, value);
     }
   }
 
   const DispatchArgs& args_;
   const Group& group_;
-  const Routing& routing_;
+  const RoutingTables& routing_;
   const Pass& pass_;
   const RowStaging staging_;
   Worker& worker_;
-  Courier courier_;
+  PeerSync sync_;
   Mover& mover_;
   Batch& batch_;
 };

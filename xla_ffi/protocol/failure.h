@@ -3,16 +3,16 @@
 // The peer that a worker happened to be waiting for need not be at fault: it may itself be stuck
 // behind a dead rank. So every rank that gives up says so and raises its peers' alarms, which
 // makes the living ones do the same. Whoever is still silent after a moment is missing. Each rank
-// then sends its verdict. The network may deliver all these in any order, so each has its own word.
+// then says whom it blames. The network may deliver these in any order, so each has its own word.
 #pragma once
 
 #include "xla_ffi/protocol/group.h"
 
 namespace jax_ep {
 
-// A verdict is never 0. It blames process -1 if no single one is at fault.
-JAX_EP_SHARED uint64_t verdict_on(int blamed_process) { return 2 + blamed_process; }
-JAX_EP_SHARED int blamed_by(uint64_t verdict) { return static_cast<int>(verdict) - 2; }
+// The word is never 0. The process is -1 if no single one is at fault.
+JAX_EP_SHARED uint64_t encode_blame(int blamed_process) { return 2 + blamed_process; }
+JAX_EP_SHARED int decode_blame(uint64_t blame) { return static_cast<int>(blame) - 2; }
 
 JAX_EP_WORKER uint64_t peek_hello(const Group& group, int peer, uint64_t stamp) {
   return SystemAtomic::peek(group.word(group.rank, group.flag_offset(peer, stamp, kHelloFlag)));
@@ -23,9 +23,9 @@ JAX_EP_WORKER bool is_mismatch(uint64_t seen, uint64_t expected) {
 }
 
 // Runs on one lane, after all other workers of the launch have left.
-class Inquest {
+class FailureReporter {
  public:
-  JAX_EP_WORKER Inquest(const Call& call, const uint64_t* stamps)
+  JAX_EP_WORKER FailureReporter(const Call& call, const uint64_t* stamps)
       : call_(call), group_(call.group), stamps_(stamps), report_(*call.group.report) {}
 
   JAX_EP_WORKER void run(Failure failure) {
@@ -42,12 +42,12 @@ class Inquest {
       } else {
         report_.blamed_process = group_.processes[group_.rank];
       }
-      RankAtomic::poke(state.verdict, verdict_on(report_.blamed_process));
+      RankAtomic::poke(state.blame, encode_blame(report_.blamed_process));
       // Pairs with the host's acquire in `read_report`.
       SystemAtomic::release(report_.failure, static_cast<uint32_t>(failure));
     }
-    // Later operations repeat the verdict, which carries it into this rank's other groups.
-    if (can_reach_peers) send_verdict(RankAtomic::peek(state.verdict));
+    // Later operations repeat the blame, which carries it into this rank's other groups.
+    if (can_reach_peers) send_blame(RankAtomic::peek(state.blame));
   }
 
  private:
@@ -81,24 +81,24 @@ class Inquest {
     group_.post(rank, kAlarmOffset, 1);
   }
 
-  // With 0, another block's inquest is still open, and will send it. Each process gets it once,
+  // With 0, another block is still finding the cause, and will send it. Each process gets it once,
   // because messages to a dead one never leave their queue, and would fill it.
-  JAX_EP_WORKER void send_verdict(uint64_t verdict) const {
-    for (int turn = 0; verdict != 0 && turn < group_.size; ++turn) {
+  JAX_EP_WORKER void send_blame(uint64_t blame) const {
+    for (int turn = 0; blame != 0 && turn < group_.size; ++turn) {
       const int rank = near_ranks_first(turn);
-      if (RankAtomic::swap_if(group_.peer_state(rank).has_our_verdict, 0u, 1u) == 0) {
-        alert(rank, offsetof(Mailbox, verdict), verdict);
+      if (RankAtomic::swap_if(group_.peer_state(rank).has_our_blame, 0u, 1u) == 0) {
+        alert(rank, offsetof(Mailbox, blame), blame);
       }
     }
   }
 
-  JAX_EP_WORKER uint64_t verdict_of(int peer) const {
-    return peer == group_.rank ? 0 : SystemAtomic::acquire(group_.mailbox_of(peer).verdict);
+  JAX_EP_WORKER uint64_t blame_from(int peer) const {
+    return peer == group_.rank ? 0 : SystemAtomic::acquire(group_.mailbox_of(peer).blame);
   }
 
   JAX_EP_WORKER bool has_given_up(int peer) const {
     return peer != group_.rank &&
-           (verdict_of(peer) != 0 || SystemAtomic::acquire(group_.mailbox_of(peer).has_given_up));
+           (blame_from(peer) != 0 || SystemAtomic::acquire(group_.mailbox_of(peer).has_given_up));
   }
 
   JAX_EP_WORKER bool is_missing(int peer) const {
@@ -119,9 +119,9 @@ class Inquest {
     return false;
   }
 
-  JAX_EP_WORKER bool find_verdict() {
+  JAX_EP_WORKER bool find_blame() {
     for (int peer = 0; peer < group_.size && report_.blamed_process < 0; ++peer) {
-      if (const uint64_t verdict = verdict_of(peer)) report_.blamed_process = blamed_by(verdict);
+      if (const uint64_t blame = blame_from(peer)) report_.blamed_process = decode_blame(blame);
       if (has_given_up(peer)) report_.peer = peer;
     }
     return report_.blamed_process >= 0;
@@ -136,13 +136,13 @@ class Inquest {
   }
 
   JAX_EP_WORKER Failure find_cause() {
-    // Peers that have reached a verdict already are believed: ranks that are merely behind us
+    // Peers that have blamed someone already are believed: ranks that are merely behind us
     // would otherwise look missing.
     const uint64_t roll_call_ns = lesser(kRollCallNs, group_.timeout_ns);
     const uint64_t start = now_ns();
     for (uint64_t elapsed = 0; elapsed < 2 * roll_call_ns; elapsed = ns_since(start)) {
       if (find_mismatch()) return Failure::kMismatch;
-      if (find_verdict()) return Failure::kPeerGaveUp;
+      if (find_blame()) return Failure::kPeerGaveUp;
       if (elapsed >= roll_call_ns && find_missing()) return Failure::kMissing;
       pause();
     }
@@ -155,8 +155,8 @@ class Inquest {
   Report& report_;
 };
 
-JAX_EP_COLD void hold_inquest(const Call& call, const uint64_t* stamps, Failure failure) {
-  Inquest(call, stamps).run(failure);
+JAX_EP_COLD void report_failure(const Call& call, const uint64_t* stamps, Failure failure) {
+  FailureReporter(call, stamps).run(failure);
 }
 
 }  // namespace jax_ep

@@ -24,7 +24,7 @@ JAX_EP_COLD bool poll_flag(const Call& call, uint64_t& flag, int peer, uint64_t 
     if (RankAtomic::peek(call.counters->failure) != 0 || SystemAtomic::peek(group.alarm()) != 0 ||
         is_mismatch(hello, stamp) || waited_ns > group.timeout_ns) {
       RankAtomic::poke(call.counters->was_awaited[peer], 1u);
-      record_failure(call, Failure::kMissing);  // The inquest refines this.
+      record_failure(call, Failure::kMissing);  // FailureReporter refines this.
       return false;
     }
   }

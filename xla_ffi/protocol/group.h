@@ -67,7 +67,7 @@ struct Group {
   }
 
   // The near rank that stages for `home`: `home` itself, or its gateway here.
-  JAX_EP_SHARED int keeper(int home) const {
+  JAX_EP_SHARED int staging_rank(int home) const {
     return is_near(home) ? home : domains.gateway(domain(), home);
   }
   JAX_EP_SHARED int guest_index(int home) const { return domains.guest_index(domain(), home); }
@@ -117,7 +117,7 @@ struct Call {
 JAX_EP_ROUTED char* area_of(const Call& call, int home) {
   const Group& group = call.group;
   if (group.is_near(home)) return group.staging(home);
-  return group.staging(group.keeper(home)) + call.layout.guest_area(group.guest_index(home));
+  return group.staging(group.staging_rank(home)) + call.layout.guest_area(group.guest_index(home));
 }
 
 }  // namespace jax_ep

@@ -67,7 +67,7 @@ inline constexpr int64_t kAlarmOffset = 0, kHeaderSize = 128;
 struct Mailbox {
   static constexpr int kNumFlags = kFirstChunkFlag + kMaxChunkFlags;
 
-  uint64_t has_given_up, verdict;   // See failure.h.
+  uint64_t has_given_up, blame;     // See failure.h.
   uint64_t by_mapping, by_network;  // See handshake.h.
   uint64_t flags[2][kNumFlags];     // By epoch parity.
 
@@ -137,7 +137,7 @@ struct PeerState {
   uint64_t epoch;  // The operations shared with it so far.
   Stopwatch waiting;
   Stopwatch lateness;  // The part of `waiting` before it had begun the operation.
-  uint32_t has_our_verdict;
+  uint32_t has_our_blame;
 };
 
 // Private to a rank. It outlives the workspace, so that a stale CUDA graph finds it closed. It is
@@ -149,7 +149,7 @@ struct RankState {
   uint32_t is_closed;
   uint32_t reported;
   uint64_t running;  // Identifies the launch that is using the workspace, or 0.
-  uint64_t verdict;  // What this rank tells its peers since it failed.
+  uint64_t blame;    // Whom this rank blames since it failed. See `encode_blame`.
   Counters counters;
   Stats stats;
 
@@ -166,7 +166,7 @@ inline constexpr int32_t kUnrouted = -1;
 inline constexpr int32_t kDropped = -2;
 
 // A plan's tables. An entry is a (token, k) pair.
-struct Routing {
+struct RoutingTables {
   int32_t* owners;         // [T, K]: the rank that serves each of our entries, or kUnrouted.
   int32_t* entry_rows;     // [R, T, K]: our row for each rank's entries, kUnrouted or kDropped.
   int32_t* group_sizes;    // [E / R]

@@ -26,16 +26,16 @@ class LowLatencyDispatcher {
         group_(args.call.group),
         pass_(args.pass),
         worker_(worker),
-        courier_(worker),
+        sync_(worker),
         planner_(args, worker, table),
         dispatcher_(args, worker, mover, batch) {}
 
   JAX_EP_WORKER void run() {
     const bool spans = group_.spans_domains();
-    if (spans) courier_.greet();
+    if (spans) sync_.greet();
     dispatcher_.stage_tables([&](int entry) { return planner_.owner_of(entry); });
     planner_.stage_counts();
-    courier_.forward_tables(
+    sync_.forward_tables(
         [&] { return planner_.await_own_counts() && dispatcher_.await_own_tables(); });
 
     // The summary reads the peers' staging areas too, so it counts towards the receipts.
@@ -56,7 +56,7 @@ class LowLatencyDispatcher {
 
     dispatcher_.clear_unused_rows(
         [&] { return planner_.await_counts() && worker_.await_phase(Phase::kSummarize, 1); });
-    courier_.collect_receipts();
+    sync_.collect_receipts();
     worker_.leave([&] {
       planner_.poison();
       dispatcher_.poison();
@@ -79,8 +79,8 @@ class LowLatencyDispatcher {
     }
     const auto is_pulled = [&](int entry) { return planner_.is_served_nearby(entry); };
     dispatcher_.move(home, chunk, tokens, /*is_pull=*/has_peers && !stages, [&](int token, int k) {
-      return stages ? dispatcher_.link_to_staging(chunk, token, k, is_pulled)
-                    : dispatcher_.link_to_row(home, token, k);
+      return stages ? dispatcher_.ref_to_staging(chunk, token, k, is_pulled)
+                    : dispatcher_.ref_to_row(home, token, k);
     });
     if (stages) dispatcher_.announce(chunk, index, /*and_self=*/true);
   }
@@ -89,7 +89,7 @@ class LowLatencyDispatcher {
   const Group& group_;
   const Pass& pass_;
   Worker& worker_;
-  Courier courier_;
+  PeerSync sync_;
   Planner planner_;
   Dispatcher<Mover, Direction::kForward> dispatcher_;
 };

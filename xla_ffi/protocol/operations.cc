@@ -13,7 +13,7 @@ uint64_t mix(uint64_t hash, int64_t value) {
 
 // The signature covers everything that two ranks must agree on to address each other's memory, and
 // to take their work in the same order.
-Call make_call(const Context& context, const Shape& shape, const Routing& routing,
+Call make_call(const Context& context, const Shape& shape, const RoutingTables& routing,
                int num_pass_tokens, std::initializer_list<int64_t> details) {
   const Group& group = context.group;
   uint64_t hash = mix(1, context.call_site);
@@ -37,7 +37,7 @@ Call make_call(const Context& context, const Shape& shape, const Routing& routin
           shape.row_bytes};
 }
 
-Shape shape_of(Operation operation, const Group& group, const Routing& routing,
+Shape shape_of(Operation operation, const Group& group, const RoutingTables& routing,
                const std::vector<int64_t>& sizes, bool combines_directly = false) {
   Shape shape = make_shape(operation, group.size, routing.num_tokens, routing.top_k,
                            routing.num_local_experts, sizes, combines_directly);
@@ -47,7 +47,7 @@ Shape shape_of(Operation operation, const Group& group, const Routing& routing,
 
 Shape shape_of(Operation operation, const Group& group, const DispatchArgs& args) {
   std::vector<int64_t> sizes;
-  for (int i = 0; i < args.num_arrays; ++i) sizes.push_back(args.cargo[i].num_bytes);
+  for (int i = 0; i < args.num_arrays; ++i) sizes.push_back(args.payloads[i].num_bytes);
   Shape shape = shape_of(operation, group, args.routing, sizes);
   shape.has_weights = args.weights != nullptr;
   shape.has_dots = args.dots != nullptr;
@@ -58,7 +58,7 @@ Shape shape_of(Operation operation, const Group& group, const DispatchArgs& args
 uint64_t variant_of(const DispatchArgs& args) {
   uint64_t hash =
       mix(mix(1, static_cast<int>(args.wire.encoding)), static_cast<int>(args.wire.type));
-  for (int i = 0; i < args.num_arrays; ++i) hash = mix(hash, args.cargo[i].num_bytes);
+  for (int i = 0; i < args.num_arrays; ++i) hash = mix(hash, args.payloads[i].num_bytes);
   return hash;
 }
 
@@ -80,8 +80,8 @@ void for_each_pass(const Context& context, const Shape& shape, Args& args, int64
 
 }  // namespace
 
-void load_cargo(DispatchArgs& args, Wire wire, const std::vector<Rows>& tokens,
-                const std::vector<Rows>& rows) {
+void set_payloads(DispatchArgs& args, Wire wire, const std::vector<Rows>& tokens,
+                  const std::vector<Rows>& rows) {
   std::vector<int64_t> sizes;
   for (const Rows& array : tokens) sizes.push_back(array.stride);
   sizes = wire_sizes(wire.encoding, sizes, wire.type == ElementType::kFloat32 ? 4 : 2);
@@ -90,9 +90,9 @@ void load_cargo(DispatchArgs& args, Wire wire, const std::vector<Rows>& tokens,
   args.num_arrays = sizes.size();
   int64_t offset = 0;
   for (size_t i = 0; i < sizes.size(); ++i) {
-    args.cargo[i] = {i < tokens.size() ? tokens[i] : Rows{}, i < rows.size() ? rows[i] : Rows{},
-                     static_cast<int>(sizes[i]), static_cast<int>(offset)};
-    offset += round_up<int64_t>(sizes[i], kCargoAlignment);
+    args.payloads[i] = {i < tokens.size() ? tokens[i] : Rows{}, i < rows.size() ? rows[i] : Rows{},
+                        static_cast<int>(sizes[i]), static_cast<int>(offset)};
+    offset += round_up<int64_t>(sizes[i], kPayloadAlignment);
   }
 }
 

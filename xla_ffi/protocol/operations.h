@@ -33,10 +33,10 @@ struct Context {
   char* scratch;
 };
 
-// Sets `wire`, `cargo` and `num_arrays`, for arrays whose rows are contiguous. With
+// Sets `wire`, `payloads` and `num_arrays`, for arrays whose rows are contiguous. With
 // FP8 there is one of `tokens`, and `rows` are the values and the scales, or the restored values.
-void load_cargo(DispatchArgs& args, Wire wire, const std::vector<Rows>& tokens,
-                const std::vector<Rows>& rows);
+void set_payloads(DispatchArgs& args, Wire wire, const std::vector<Rows>& tokens,
+                  const std::vector<Rows>& rows);
 
 // Each fills in `args.call` and `args.pass`, and launches once or more. A combine that goes
 // `directly` bypasses the gateways.

@@ -6,7 +6,7 @@
 // Each rank counts and publishes the last two terms and its totals; an expert's rank adds them up.
 #pragma once
 
-#include "xla_ffi/protocol/courier.h"
+#include "xla_ffi/protocol/peer_sync.h"
 #include "xla_ffi/protocol/schedule.h"
 #include "xla_ffi/protocol/tables.h"
 
@@ -55,7 +55,7 @@ struct Planning {
 
 struct PlanArgs {
   Call call;
-  Routing routing;  // Output.
+  RoutingTables routing;  // Output.
   Planning planning;
 };
 
@@ -76,13 +76,13 @@ class Planner {
         routing_(args.routing),
         staging_(plan_staging(args)),
         worker_(worker),
-        courier_(worker),
+        sync_(worker),
         table_(table) {}
 
   JAX_EP_WORKER void run() {
-    if (group_.spans_domains()) courier_.greet();
+    if (group_.spans_domains()) sync_.greet();
     stage_counts();
-    courier_.forward_tables([&] { return await_own_counts(); });
+    sync_.forward_tables([&] { return await_own_counts(); });
     const int num_placings = group_.size * staging_.num_segments;
     const int num_done = worker_.share(num_placings, [&](int item) {
       if (!await_counts()) return;
@@ -90,8 +90,8 @@ class Planner {
       find_first_rows(home, segment, /*summarize=*/item == 0);
       place(home, staging_.segment(segment));
     });
-    courier_.send_receipts(num_done, num_placings);
-    courier_.collect_receipts();
+    sync_.send_receipts(num_done, num_placings);
+    sync_.collect_receipts();
     worker_.leave([&] { poison(); });
   }
 
@@ -104,7 +104,7 @@ class Planner {
       if (worker_.await_phase(Phase::kCount, staging_.num_segments))
         scan(item * Warp::kLanes + Warp::lane());
     });
-    courier_.publish(Phase::kScan, num_done, num_scans());
+    sync_.publish(Phase::kScan, num_done, num_scans());
   }
 
   [[nodiscard]] JAX_EP_WORKER bool await_own_counts() {
@@ -114,7 +114,7 @@ class Planner {
   // Every rank's. Waits only the first time.
   [[nodiscard]] JAX_EP_WORKER bool await_counts() {
     return has_counts_ =
-               has_counts_ || (group_.size == 1 ? await_own_counts() : courier_.await_tables());
+               has_counts_ || (group_.size == 1 ? await_own_counts() : sync_.await_tables());
   }
 
   JAX_EP_WORKER int owner_of(int entry) const { return owner_of_id(args_.expert_ids[entry]); }
@@ -333,10 +333,10 @@ class Planner {
   const Planning& args_;
   const Call& call_;
   const Group& group_;
-  const Routing& routing_;
+  const RoutingTables& routing_;
   const PlanStaging staging_;
   Worker& worker_;
-  Courier courier_;
+  PeerSync sync_;
   int32_t* table_;
   bool has_counts_ = false;
 };

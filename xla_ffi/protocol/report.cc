@@ -36,7 +36,7 @@ const char* name_of(Operation operation) {
 }
 
 std::string read_report(Report& report, const char* noun) {
-  // Pairs with the release in `Inquest::run`.
+  // Pairs with the release in `FailureReporter::run`.
   const auto failure = static_cast<Failure>(SystemAtomic::acquire(report.failure));
   if (failure == Failure::kNone) return "";
 

@@ -1,5 +1,5 @@
-// The two ways in which rows cross between domains: through gateways, or, for the low-latency calls,
-// directly between a home and each far rank.
+// The two ways in which rows cross between domains: through gateways, or, for the low-latency
+// calls, directly between a home and each far rank.
 #pragma once
 
 #include "xla_ffi/protocol/worker.h"
@@ -14,29 +14,40 @@ class Route {
   JAX_EP_WORKER bool uses_gateways() const { return group_.spans_domains() && !is_direct(); }
 
   // The far ranks to which our parcels go, or from which they come back.
-  JAX_EP_WORKER int num_targets() const { return is_direct() ? group_.num_far() : group_.num_gateways(); }
-  JAX_EP_WORKER int target(int turn) const { return is_direct() ? group_.far_in_turn(turn) : group_.gateway(turn); }
+  JAX_EP_WORKER int num_targets() const {
+    return is_direct() ? group_.num_far() : group_.num_gateways();
+  }
+  JAX_EP_WORKER int target(int turn) const {
+    return is_direct() ? group_.far_in_turn(turn) : group_.gateway(turn);
+  }
 
   // The far homes whose parcels land here, or leave from here.
-  JAX_EP_WORKER int num_far_homes() const { return is_direct() ? group_.num_far() : group_.num_guests(); }
-  JAX_EP_WORKER int far_home(int turn) const { return is_direct() ? group_.far_in_turn(turn) : group_.guest(turn); }
+  JAX_EP_WORKER int num_far_homes() const {
+    return is_direct() ? group_.num_far() : group_.num_guests();
+  }
+  JAX_EP_WORKER int far_home(int turn) const {
+    return is_direct() ? group_.far_in_turn(turn) : group_.guest(turn);
+  }
 
   // A far rank, if we put to it or it to us, and otherwise kNobody.
   JAX_EP_WORKER int put_peer(int turn) const {
     const Domains& domains = group_.domains;
     const int other = group_.far_in_turn(turn);
-    const bool has_puts = is_direct() || group_.keeper(other) == group_.rank ||
+    const bool has_puts = is_direct() || group_.staging_rank(other) == group_.rank ||
                           domains.gateway(domains.of(other), group_.rank) == other;
     return has_puts ? other : Worker::kNobody;
   }
 
   // The near rank whose landing holds a far home's parcels for us.
-  JAX_EP_WORKER int landing_rank(int home) const { return is_direct() ? group_.rank : group_.keeper(home); }
+  JAX_EP_WORKER int landing_rank(int home) const {
+    return is_direct() ? group_.rank : group_.staging_rank(home);
+  }
 
   // Which of `rank`'s landings is that of `home`.
   JAX_EP_WORKER int landing_index(int rank, int home) const {
     const Domains& domains = group_.domains;
-    return is_direct() ? domains.outsider_index(domains.of(rank), home) : domains.guest_index(domains.of(rank), home);
+    return is_direct() ? domains.outsider_index(domains.of(rank), home)
+                       : domains.guest_index(domains.of(rank), home);
   }
 
  private:

@@ -48,7 +48,7 @@ Shape make_shape(Operation operation, int num_ranks, int num_tokens, int top_k,
 
 int64_t outbox_row_bytes(const std::vector<int64_t>& sizes) {
   int64_t total = 0;
-  for (int64_t size : sizes) total += round_up<int64_t>(size, kCargoAlignment);
+  for (int64_t size : sizes) total += round_up<int64_t>(size, kPayloadAlignment);
   return total >= 1024 ? round_up<int64_t>(total, 128) : total;  // Whole cache lines, where cheap.
 }
 

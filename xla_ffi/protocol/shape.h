@@ -9,7 +9,7 @@
 
 namespace jax_ep {
 
-inline constexpr int kCargoAlignment = 16;
+inline constexpr int kPayloadAlignment = 16;
 inline constexpr int64_t kCountersBytes = round_up<int64_t>(sizeof(Counters), 256);
 
 struct Shape {

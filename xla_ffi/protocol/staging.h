@@ -38,16 +38,16 @@ class RowStaging {
     return first_parcel_row(chunk) + mark.parcel + mark.slot;
   }
 
-  // The other end of a far home's parcels, with room for all of its tokens. `keeper` holds it.
-  JAX_EP_WORKER int64_t landing_offset(int keeper, int home, int chunk) const {
-    const int index = Route(call_).landing_index(keeper, home);
+  // The other end of a far home's parcels, with room for all of its tokens. It is on `rank`.
+  JAX_EP_WORKER int64_t landing_offset(int rank, int home, int chunk) const {
+    const int index = Route(call_).landing_index(rank, home);
     const int64_t row = int64_t{index} * pass_.tokens.size() + chunk * pass_.chunk_tokens;
     return layout_.landings + row * call_.row_bytes;
   }
   JAX_EP_WORKER Rows landing(int home, int chunk) const {
     const Group& group = call_.group;
-    const int keeper = Route(call_).landing_rank(home);
-    return {group.staging(keeper) + landing_offset(keeper, home, chunk), call_.row_bytes};
+    const int rank = Route(call_).landing_rank(home);
+    return {group.staging(rank) + landing_offset(rank, home, chunk), call_.row_bytes};
   }
 
   // The dot products that a gateway has sent home.

@@ -27,7 +27,7 @@ class Chooser {
       : shape_(shape),
         is_combine_(shape.operation == Operation::kCombine),
         has_costly_items_(shape.num_arrays > 1 && shape.num_ranks > 1),
-        thrift_(std::clamp(tuning.max_sms / tuning.num_sms, 1, 4)),
+        sm_ratio_(std::clamp(tuning.max_sms / tuning.num_sms, 1, 4)),
         num_tiles_(ceil_div(shape.row_bytes, kTileBytes)),
         workers_per_sm_(or_else(tuning.workers_per_sm, default_workers_per_sm(tuning))),
         num_workers_(workers_per_sm_ * tuning.num_sms) {}
@@ -43,7 +43,7 @@ class Chooser {
     };
     const int64_t usual =
         std::min(efficient, giving_each_worker(1, is_combine_ ? 2 * num_tiles_ : 1));
-    const int64_t grown = std::min(efficient * std::max(thrift_, has_costly_items_ ? 2 : 1),
+    const int64_t grown = std::min(efficient * std::max(sm_ratio_, has_costly_items_ ? 2 : 1),
                                    giving_each_worker(8, 1));
     return std::max({usual, grown, int64_t{1}});
   }
@@ -56,7 +56,7 @@ class Chooser {
                                  std::min(shape_.most_targets(), shape_.top_k));
       return std::min(std::max(num_workers_ / pass.num_chunks(), least), pass.chunk_tokens);
     }
-    const bool ignores_l2 = thrift_ > 1 && pass.chunk_tokens > tokens_that_stay_in_l2();
+    const bool ignores_l2 = sm_ratio_ > 1 && pass.chunk_tokens > tokens_that_stay_in_l2();
     int parts = ignores_l2 ? 1 : parts_for_l2();
     while (int64_t{parts} * pass.num_chunks() * shape_.num_ranks < num_workers_) parts *= 2;
     return std::min<int64_t>(parts, num_tiles_);
@@ -123,7 +123,7 @@ class Chooser {
   const Shape& shape_;
   const bool is_combine_, has_costly_items_;
   // Above 1 on a small share of the GPU. Then L2 has room to spare, and the SMs' time is the limit.
-  const int thrift_;
+  const int sm_ratio_;
   const int64_t num_tiles_;
   const int workers_per_sm_, num_workers_;
 };

@@ -7,7 +7,7 @@ namespace jax_ep {
 
 // Calls `clear(span)` for one of `num_parts` shares of those rows.
 template <class Clear>
-JAX_EP_WORKER void for_each_unused_span(const Routing& routing, bool with_tail, int part,
+JAX_EP_WORKER void for_each_unused_span(const RoutingTables& routing, bool with_tail, int part,
                                         int num_parts, Clear clear) {
   const auto clear_share = [&](int64_t begin, int64_t end, int share) {
     end = clamped<int64_t>(end, 0, routing.capacity);

@@ -164,7 +164,7 @@ class Worker {
       return;
     if (!is_refused) failure = static_cast<Failure>(RankAtomic::peek(call_.counters->failure));
     if (failure != Failure::kNone) {
-      if (is_first_lane()) hold_inquest(call_, stamps_, failure);
+      if (is_first_lane()) report_failure(call_, stamps_, failure);
       Warp::sync();
       poison();
     }

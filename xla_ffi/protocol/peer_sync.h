@@ -12,9 +12,9 @@
 
 namespace jax_ep {
 
-class Courier {
+class PeerSync {
  public:
-  JAX_EP_WORKER explicit Courier(Worker& worker)
+  JAX_EP_WORKER explicit PeerSync(Worker& worker)
       : worker_(worker), call_(worker.call()), group_(call_.group) {}
 
   // Within one domain, an operation with tables leaves this to `publish`.
