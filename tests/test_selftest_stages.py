@@ -154,8 +154,8 @@ def test_each_rank_gets_its_own_gpu_however_the_launcher_shows_them():
     assert schedule.assign_gpus([Host("a", gpus="xyz"), Host("b", gpus="pq")] * 2) == list("xpyq")
     bound = [Host("a", gpus=gpu) for gpu in "xyyz"]
     assert schedule.count_sharers(bound, range(4)) == {0: 1, 1: 2, 2: 2, 3: 1}
-    assert schedule.choose_mps_keepers(bound, range(4)) == {1: 1, 2: 1}
-    assert schedule.choose_mps_keepers(bound, [0, 1]) == {}
+    assert schedule.choose_mps_owners(bound, range(4)) == {1: 1, 2: 1}
+    assert schedule.choose_mps_owners(bound, [0, 1]) == {}
 
 
 @pytest.mark.parametrize("num_hosts", [1, 2, 3, 9, 40])
@@ -232,7 +232,7 @@ def test_after_a_failure_the_others_finish_their_test_and_start_no_more(job, tmp
     assert [call for call, _ in mps_calls()] == ["-d", "quit"]
 
 
-def test_the_daemon_does_not_outlive_a_killed_keeper(mps_calls):
+def test_the_daemon_does_not_outlive_a_killed_owner(mps_calls):
     program = "import os; from jax_ep import launch\nwith launch.mps(): os.kill(os.getpid(), 9)"
     # The output stays open until the daemon has been told to quit.
     assert subprocess.run([sys.executable, "-c", program], capture_output=True).returncode == -9

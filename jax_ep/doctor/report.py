@@ -23,7 +23,7 @@ from jax_ep.runtime import (
 )
 from jax_ep.runtime.config import Config, findings_in_environment
 from jax_ep.runtime.errors import SetupWarning
-from jax_ep.runtime.rdma_plan import Link, RdmaPlan
+from jax_ep.runtime.rdma_plan import PeerNic, RdmaPlan
 
 
 def gather(tree: Sysfs, num_local_gpus: int | None) -> dict[str, Any]:
@@ -34,11 +34,11 @@ def gather(tree: Sysfs, num_local_gpus: int | None) -> dict[str, Any]:
     found, driver = gpus.find_gpus(tree)
     ranks = gpus.local_ranks(tree, found, num_local_gpus)
     choice = nic_choice.choose(config, nics, [gpu.place for gpu in ranks])
-    picks, links = choice.picks, [Link.of("this host", nic) for nic in choice.picks]
+    picks, peer_nics = choice.picks, [PeerNic.of("this host", nic) for nic in choice.picks]
     plans, notes = [], [*sockets.notes(), *choice.notes]
     for rank, nic in enumerate(picks):
         addressing.check_fits(config, nic)
-        plans.append(rdma_plan.make_plan(config, nic, links, rank, notes))
+        plans.append(rdma_plan.make_plan(config, nic, peer_nics, rank, notes))
     tree.notes += [note for plan in plans for note in plan.notes]
     host = rdma_checks.inspect_system(tree, plans[0], ordinal=0)
 
@@ -57,8 +57,8 @@ def gather(tree: Sysfs, num_local_gpus: int | None) -> dict[str, Any]:
         *findings_in_environment(config),
         *advice.on_ports_down(nics),
         *advice.on_sharing(nics, [nic for nic in picks if nic]),
-        *rdma_checks.obstacles(plans[0], links, host, version),
-        *rdma_checks.on_rails(links, 0),
+        *rdma_checks.obstacles(plans[0], peer_nics, host, version),
+        *rdma_checks.on_rails(peer_nics, 0),
         *rdma_checks.slowdowns(plans[0], host, version),
         *(_on_imex(host) if uses_fabric else ()),
         *(finding for plan in plans for finding in plan.findings),

@@ -8,7 +8,7 @@ from jax_ep.network.sysfs import Sysfs
 from jax_ep.network.system import System
 from jax_ep.runtime import environment, native, quantities
 from jax_ep.runtime.native import KernelsUnavailable
-from jax_ep.runtime.rdma_plan import Link, RdmaPlan, uses_gpunetio
+from jax_ep.runtime.rdma_plan import PeerNic, RdmaPlan, uses_gpunetio
 
 _LEAST_MEMLOCK_BYTES = 256 << 20
 # From here on, NVSHMEM's libfabric transport can use several devices for one GPU.
@@ -26,10 +26,10 @@ def inspect_system(tree: Sysfs, plan: RdmaPlan, ordinal: int) -> System:
 
 
 def obstacles(
-    plan: RdmaPlan, links: Sequence[Link], host: System, version: tuple[int, ...]
+    plan: RdmaPlan, peers: Sequence[PeerNic], host: System, version: tuple[int, ...]
 ) -> Iterator[Finding]:
     """With any of these, NVSHMEM would fail to start for the whole job."""
-    if len(layers := {link.link_layer for link in links if link.link_layer}) > 1:
+    if len(layers := {other.link_layer for other in peers if other.link_layer}) > 1:
         yield Finding(
             f"Processes use NICs that cannot reach each other: {' and '.join(sorted(layers))}.",
             "Name the NICs of one network in `nic`.",
@@ -80,13 +80,13 @@ def _on_libfabric(plan: RdmaPlan, host: System, version: tuple[int, ...]) -> Ite
         )
 
 
-def on_rails(links: Sequence[Link], process: int) -> Iterator[Finding]:
+def on_rails(peers: Sequence[PeerNic], process: int) -> Iterator[Finding]:
     """Every NIC must reach every other, which rails that are not joined do not allow."""
-    own = links[process]
-    for peer, link in enumerate(links):
-        if cause := _gap(own, link):
+    own = peers[process]
+    for peer, other in enumerate(peers):
+        if cause := _gap(own, other):
             yield Finding(
-                f"{own.nic} cannot reach {link.nic} of process {peer}: {cause}. NVSHMEM connects "
+                f"{own.nic} cannot reach {other.nic} of process {peer}: {cause}. NVSHMEM connects "
                 "every two processes, also on different rails.",
                 "Join the rails, or name the NICs of one rail in `nic`. With `nic` set, this is "
                 "only a warning.",
@@ -94,7 +94,7 @@ def on_rails(links: Sequence[Link], process: int) -> Iterator[Finding]:
             return
 
 
-def _gap(own: Link, other: Link) -> str:
+def _gap(own: PeerNic, other: PeerNic) -> str:
     if own.subnet and other.subnet and own.subnet != other.subnet:
         return f"they are on different InfiniBand subnets ({own.subnet}; {other.subnet})"
     # The kernel resolves a host's own addresses without a route.

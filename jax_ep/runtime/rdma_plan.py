@@ -16,7 +16,7 @@ _TRANSPORTS = ("ibrc", "ibdevx", "libfabric", "ucx", "gpunetio", "staged", "none
 
 
 @dataclasses.dataclass(frozen=True)
-class Link:
+class PeerNic:
     """What a process tells the others about its NIC, whose name is "" if it has none.
 
     The fields are as in `Nic`. `address` and `interface` are those of its GID on RoCE.
@@ -34,7 +34,7 @@ class Link:
     interface: str = ""
 
     @classmethod
-    def of(cls, host: str, nic: Nic | None, gid_index: int | None = None) -> "Link":
+    def of(cls, host: str, nic: Nic | None, gid_index: int | None = None) -> "PeerNic":
         if nic is None:
             return cls(host)
         gid = next((gid for gid in nic.gids if gid.index == gid_index and nic.is_roce), None)
@@ -99,14 +99,18 @@ class RdmaPlan:
 
 
 def make_plan(
-    config: Config, nic: Nic | None, links: Sequence[Link], process: int, notes: Sequence[str] = ()
+    config: Config,
+    nic: Nic | None,
+    peers: Sequence[PeerNic],
+    process: int,
+    notes: Sequence[str] = (),
 ) -> RdmaPlan:
-    """`links` has every process's, so that all reach the same `qps_per_peer` and `ibgda`."""
-    shares = assignment.shares([((link.host, link.wire), link.gbits) for link in links])
-    wanted = map(sizing.default_qps_per_peer, shares, (link.num_lag_ports for link in links))
+    """`peers` has every process's, so that all reach the same `qps_per_peer` and `ibgda`."""
+    shares = assignment.shares([((peer.host, peer.wire), peer.gbits) for peer in peers])
+    wanted = map(sizing.default_qps_per_peer, shares, (peer.num_lag_ports for peer in peers))
     ibgda = config.ibgda
     if ibgda is None:
-        ibgda = all(link.allows_ibgda for link in links) and not uses_gpunetio()
+        ibgda = all(peer.allows_ibgda for peer in peers) and not uses_gpunetio()
     proxy = _choose_proxy(nic, ibgda)
     # libfabric ignores a list of NICs, and mapping them would turn off its choice by distance.
     is_named = proxy != "libfabric" and bool(config.nic or not nic_choice.user_maps_nics())
@@ -115,7 +119,7 @@ def make_plan(
     can_hook = ibgda and nic is not None and nic.link_layer != "InfiniBand"
     ports: Sequence[int] = ()
     if can_hook and config.udp_source_ports == "auto":
-        local_rank = sum(link.host == links[process].host for link in links[:process])
+        local_rank = sum(peer.host == peers[process].host for peer in peers[:process])
         ports = sizing.default_udp_ports(local_rank)
     elif can_hook and isinstance(config.udp_source_ports, tuple):
         ports = config.udp_source_ports
@@ -133,10 +137,10 @@ def make_plan(
         service_level=chosen.service_level,
         gid_index=chosen.gid_index,
         udp_source_ports=sizing.in_hashing_order(ports),
-        num_lag_ports=links[process].num_lag_ports if can_hook and config.lag_affinity else 0,
+        num_lag_ports=peers[process].num_lag_ports if can_hook and config.lag_affinity else 0,
         notes=(*notes, *chosen.notes),
     )
-    findings = (*_on_links(plan, links), *_on_proxy(plan), *chosen.findings, *_on_settings(plan))
+    findings = (*_on_peers(plan, peers), *_on_proxy(plan), *chosen.findings, *_on_settings(plan))
     return dataclasses.replace(plan, findings=findings)
 
 
@@ -154,7 +158,7 @@ def _choose_proxy(nic: Nic | None, ibgda: bool) -> str:
     return "none" if ibgda and environment.is_on(RELAXED_ORDERING) else "ibrc"
 
 
-def _on_links(plan: RdmaPlan, links: Sequence[Link]) -> Iterator[Finding]:
+def _on_peers(plan: RdmaPlan, peers: Sequence[PeerNic]) -> Iterator[Finding]:
     nic = plan.nic
     if nic is None:
         return
@@ -164,7 +168,7 @@ def _on_links(plan: RdmaPlan, links: Sequence[Link]) -> Iterator[Finding]:
             "If this host has it, make /sys/class/infiniband readable.",
         )
     if not (plan.ibgda or nic.is_efa or uses_gpunetio()) and plan.config.ibgda is None:
-        lacking = next(process for process, link in enumerate(links) if not link.allows_ibgda)
+        lacking = next(process for process, peer in enumerate(peers) if not peer.allows_ibgda)
         yield Finding(
             f"IBGDA is off, because process {lacking} has no mlx5 NIC, so RDMA goes through "
             "NVSHMEM's slower CPU proxy.",

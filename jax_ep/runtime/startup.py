@@ -26,7 +26,7 @@ from jax_ep.runtime import (
 from jax_ep.runtime.config import Config, settings_that
 from jax_ep.runtime.errors import warn_of
 from jax_ep.runtime.native import KernelsUnavailable
-from jax_ep.runtime.rdma_plan import Link, RdmaPlan
+from jax_ep.runtime.rdma_plan import PeerNic, RdmaPlan
 from jax_ep.runtime.steps import StepFailed, on_all_processes
 
 _NIC_ADVICE = (
@@ -130,11 +130,14 @@ def _plan_network(
     if finding := worlds.find_obstacle(locations):
         return None, f"NVSHMEM cannot connect these hosts: {finding}".removesuffix(".")
     tree, process = sysfs.live(), jax.process_index()
-    plan, links = _plan_rdma(config, peers, tree)
+    plan, peer_nics = _plan_rdma(config, peers, tree)
     host = rdma_checks.inspect_system(tree, plan, native.ordinal())
-    gaps = list(rdma_checks.on_rails(links, process))
+    gaps = list(rdma_checks.on_rails(peer_nics, process))
     is_overruled = bool(config.nic) or not plan.named_nic
-    found = [*rdma_checks.obstacles(plan, links, host, version), *([] if is_overruled else gaps)]
+    found = [
+        *rdma_checks.obstacles(plan, peer_nics, host, version),
+        *([] if is_overruled else gaps),
+    ]
     obstacles = on_all_processes("checking the network", lambda: " ".join(map(str, found)), config)
     for peer, obstacle in enumerate(obstacles):
         if obstacle:
@@ -144,7 +147,7 @@ def _plan_network(
     return dataclasses.replace(plan, findings=findings), ""
 
 
-def _plan_rdma(config: Config, peers: Peers, tree: sysfs.Sysfs) -> tuple[RdmaPlan, list[Link]]:
+def _plan_rdma(config: Config, peers: Peers, tree: sysfs.Sysfs) -> tuple[RdmaPlan, list[PeerNic]]:
     process = jax.process_index()
     host = peers[process]["host"]
     places = {
@@ -162,7 +165,7 @@ def _plan_rdma(config: Config, peers: Peers, tree: sysfs.Sysfs) -> tuple[RdmaPla
         notes.extend(choice.notes)
         addressing.check_fits(config, nic)
         gid_index = addressing.decide(config, nic, is_named=True).gid_index
-        return dataclasses.asdict(Link.of(host, nic, gid_index))
+        return dataclasses.asdict(PeerNic.of(host, nic, gid_index))
 
-    links = [Link(**link) for link in on_all_processes("choosing a NIC", choose, config)]
-    return rdma_plan.make_plan(config, nic, links, process, notes), links
+    peer_nics = [PeerNic(**x) for x in on_all_processes("choosing a NIC", choose, config)]
+    return rdma_plan.make_plan(config, nic, peer_nics, process, notes), peer_nics

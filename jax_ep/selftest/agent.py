@@ -26,7 +26,7 @@ _MPS_VARIABLES = "CUDA_MPS_PIPE_DIRECTORY", "CUDA_MPS_LOG_DIRECTORY", "CUDA_VISI
 class Agent:
     def __init__(self, options: Options, place: cluster.Place, host: Host, rank: int) -> None:
         self.options, self.place, self.host, self.rank = options, place, host, rank
-        self.director: wire.Link | None = None
+        self.director: wire.Channel | None = None
         self._log: IO[bytes] | None = None
         self._worker: Child | None = None
         self._mps = contextlib.ExitStack()
@@ -56,13 +56,13 @@ class Agent:
             director.close()
             await self._clean_up()
 
-    async def _connect(self) -> wire.Link:
+    async def _connect(self) -> wire.Channel:
         place, limit_s, reason = self.place, self.options.start_timeout_s, "no answer"
         deadline = time.monotonic() + limit_s
         while (left_s := deadline - time.monotonic()) > 0:
             try:
                 opening = asyncio.open_connection(place.host, place.port, limit=wire.MAX_BYTES)
-                return wire.Link(*await asyncio.wait_for(opening, left_s))
+                return wire.Channel(*await asyncio.wait_for(opening, left_s))
             except OSError as error:
                 reason = str(error) or reason
                 await asyncio.sleep(0.2)
@@ -71,11 +71,11 @@ class Agent:
             f"within --start-timeout, {limit_s:g} s ({reason}). --coordinator sets that address"
         )
 
-    async def _obey(self, director: wire.Link, kind: str, **fields: Any) -> None:
+    async def _obey(self, director: wire.Channel, kind: str, **fields: Any) -> None:
         if kind == "prepare":
             log = self._open_log(fields["run"])
             await asyncio.to_thread(self._mps.close)
-            daemon = launch.mps_if(fields["keeps_mps"])
+            daemon = launch.mps_if(fields["owns_mps"])
             mps = await asyncio.to_thread(self._mps.enter_context, daemon)
             director.send("prepared", log=log.name, port=launch.find_port(), mps=mps)
         elif kind == "start":
@@ -86,7 +86,7 @@ class Agent:
         elif self._worker is not None and kind == "stop":
             await self._worker.stop()
         elif self._worker is not None:
-            self._worker.link.send(kind)
+            self._worker.channel.send(kind)
 
     def _open_log(self, run: str) -> IO[bytes]:
         if self._log is None:

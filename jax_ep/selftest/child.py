@@ -23,9 +23,13 @@ class Child:
     """Its messages go on to the director, and so does the way it ends."""
 
     def __init__(
-        self, process: asyncio.subprocess.Process, link: wire.Link, log: str, director: wire.Link
+        self,
+        process: asyncio.subprocess.Process,
+        channel: wire.Channel,
+        log: str,
+        director: wire.Channel,
     ) -> None:
-        self.process, self.link, self._log, self._director = process, link, log, director
+        self.process, self.channel, self._log, self._director = process, channel, log, director
         self._has_finished = self._is_stopping = False
         self._tail = ""
         self._undertaker = subprocess.Popen(
@@ -35,10 +39,10 @@ class Child:
 
     @classmethod
     async def start(
-        cls, order: str, environment: dict[str, str], log: IO[bytes], director: wire.Link
+        cls, order: str, environment: dict[str, str], log: IO[bytes], director: wire.Channel
     ) -> "Child":
         ours, theirs = socket.socketpair()
-        link = wire.Link(*await asyncio.open_connection(sock=ours, limit=wire.MAX_BYTES))
+        channel = wire.Channel(*await asyncio.open_connection(sock=ours, limit=wire.MAX_BYTES))
         with theirs:
             # In its own session, so that Ctrl-C reaches only those who can stop it in good order.
             process = await asyncio.create_subprocess_exec(
@@ -52,12 +56,12 @@ class Child:
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
             )
-        return cls(process, link, log.name, director)
+        return cls(process, channel, log.name, director)
 
     async def _relay(self) -> None:
         with contextlib.suppress(ConnectionError):
             while True:
-                message = await self.link.receive()
+                message = await self.channel.receive()
                 self._has_finished |= message.get("step") == wire.LAST_STEP
                 if message["kind"] in ("failed", "located"):
                     self._tail = self._tail or _read_tail(self._log)  # Before JAX's laments.
@@ -68,7 +72,7 @@ class Child:
         status = await self.process.wait()
         self._undertaker.communicate()  # For whatever it started.
         await asyncio.wait([relay], timeout=_LEAVE_S)
-        self.link.close()
+        self.channel.close()
         if not self._is_stopping and (status != 0 or not self._has_finished):
             self._director.send("failed", message=f"its process {_describe_exit(status)}")
         self._director.send("exited", tail=self._tail or _read_tail(self._log))
@@ -77,7 +81,7 @@ class Child:
         if self._is_stopping or self._watch.done():
             return
         self._is_stopping = True
-        self.link.send("stop")
+        self.channel.send("stop")
         if not (await asyncio.wait([self._watch], timeout=_LEAVE_S))[0]:
             self._kill()
             await asyncio.wait([self._watch], timeout=_DIE_S)

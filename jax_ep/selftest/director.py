@@ -122,11 +122,11 @@ class Director:
 
     async def _start(self, stage: Stage) -> None:
         hosts, members = self._hosts, self.team.members
-        keepers = schedule.choose_mps_keepers(hosts, stage.ranks)
-        self._uses_mps = bool(keepers)
+        owners = schedule.choose_mps_owners(hosts, stage.ranks)
+        self._uses_mps = bool(owners)
         for rank, member in members.items():
             member.prepared = None
-            member.link.send("prepare", run=self._name, keeps_mps=keepers.get(rank) == rank)
+            member.channel.send("prepare", run=self._name, owns_mps=owners.get(rank) == rank)
         limit_s = self.options.start_timeout_s
         if not await self.team.until(lambda: all(m.prepared for m in members.values()), limit_s):
             late = min(rank for rank, member in members.items() if not member.prepared)
@@ -140,19 +140,19 @@ class Director:
             per_host = schedule.by_host([hosts[rank] for rank in group])
             for rank in group:
                 members[rank].is_running, members[rank].step = True, FIRST_STEP
-                members[rank].link.send(
+                members[rank].channel.send(
                     "start",
                     title=stage.title,
                     parts=stage.parts,
                     is_quick=stage.is_quick,
                     group=group,
-                    host=None if is_beside_us else members[group[0]].link.peer,
+                    host=None if is_beside_us else members[group[0]].channel.peer,
                     port=prepared[group[0]]["port"],
                     ranks_per_host=list(map(len, per_host)),
                     gpu=hosts[rank].gpus.index(gpus[rank]) if gpus[rank] else None,
                     sharers=sharers[rank],
                     most_sharers=most_sharers,
-                    mps=prepared[keepers[rank]]["mps"] if rank in keepers else {},
+                    mps=prepared[owners[rank]]["mps"] if rank in owners else {},
                 )
 
     def _begin_next_step(self, stage: Stage) -> str:

@@ -62,7 +62,7 @@ def count_sharers(hosts: Sequence[Host], ranks: Sequence[int]) -> dict[int, int]
     return {rank: users[gpus[rank]] if gpus[rank] else 1 for rank in ranks}
 
 
-def choose_mps_keepers(hosts: Sequence[Host], ranks: Sequence[int]) -> dict[int, int]:
+def choose_mps_owners(hosts: Sequence[Host], ranks: Sequence[int]) -> dict[int, int]:
     """For each rank that needs an MPS daemon, the rank that runs it: one that sees its GPUs."""
     sharers, alike = count_sharers(hosts, ranks), collections.defaultdict(list)
     for rank in ranks:

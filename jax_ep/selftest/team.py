@@ -28,7 +28,7 @@ class Member:
         location: Where in its code it said that it was, when asked.
     """
 
-    link: wire.Link
+    channel: wire.Channel
     hello: wire.Message
     prepared: wire.Message | None = None
     is_running: bool = False
@@ -55,18 +55,18 @@ class Team:
 
     async def serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         """Listens to one task for as long as it lives."""
-        link, silence_s = wire.Link(reader, writer), self.report.options.silence_s
+        channel, silence_s = wire.Channel(reader, writer), self.report.options.silence_s
         try:
-            hello = await link.receive(silence_s)
+            hello = await channel.receive(silence_s)
             rank, host = int(hello["rank"]), Host(**hello["host"])
         except (ConnectionError, LookupError, TypeError, ValueError):
-            link.close()  # Such as a health check of the port.
+            channel.close()  # Such as a health check of the port.
             return
         if self._has_hung_up:
-            link.close()
+            channel.close()
             return
-        link.keep_alive()
-        member = Member(link, hello)
+        channel.keep_alive()
+        member = Member(channel, hello)
         self._changed.set()
         if rank in self.members or not 0 <= rank < self.report.size:
             self.strangers.append(member)
@@ -74,7 +74,7 @@ class Team:
         self.members[rank], self.report.hosts[rank] = member, host
         try:
             while True:
-                self._hear(rank, **await link.receive(silence_s))
+                self._hear(rank, **await channel.receive(silence_s))
         except ConnectionError as error:
             member.is_lost, member.is_running = True, False
             self.fail(f"its task was lost: {error}", rank)
@@ -122,19 +122,19 @@ class Team:
 
     def tell(self, ranks: Iterable[int], kind: str, **fields: Any) -> None:
         for rank in ranks:
-            self.members[rank].link.send(kind, **fields)
+            self.members[rank].channel.send(kind, **fields)
 
     async def dismiss(self, **verdict: Any) -> None:
         """The tasks hang up first: closing on their unread heartbeats could destroy the verdict."""
         self.is_stopping = True
         for member in [*self.members.values(), *self.strangers]:
-            member.link.send("end", **verdict)
+            member.channel.send("end", **verdict)
         await self.until(lambda: all(member.is_lost for member in self.members.values()), 5)
 
     def hang_up(self) -> None:
         self._has_hung_up = True
         for member in [*self.members.values(), *self.strangers]:
-            member.link.close()
+            member.channel.close()
 
     async def until(
         self, condition: Callable[[], bool], limit_s: float, *, since_news: bool = False

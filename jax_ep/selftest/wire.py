@@ -17,7 +17,7 @@ def encode(kind: str, **fields: Any) -> bytes:
     return json.dumps({"kind": kind, **fields}).encode() + b"\n"
 
 
-class Link:
+class Channel:
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader, self._writer = reader, writer
         self._heart: asyncio.Task[None] | None = None

@@ -12,7 +12,7 @@ from jax_ep.network.nics import Nic
 from jax_ep.network.system import System
 from jax_ep.network.worlds import Location
 from jax_ep.runtime import rdma_checks, rdma_plan, sockets
-from jax_ep.runtime.rdma_plan import Link
+from jax_ep.runtime.rdma_plan import PeerNic
 from tests import toolchain
 from tests.network import hosts
 from tests.network.test_doctor import warned
@@ -67,9 +67,9 @@ def test_efa_gets_libfabric_and_no_mapping(host, doctor):
 @pytest.mark.parametrize(("version", "is_old"), [((3, 4, 5), True), ((3, 9, 1), False)])
 def test_efa_on_an_older_nvshmem_needs_gdrcopy_and_is_slow(version, is_old):
     nic = Nic("rdmap0s0", driver="efa")
-    links, system = [Link.of("a", nic)], System(gdrcopy=False, libibverbs=False)
-    plan = rdma_plan.make_plan(Config(), nic, links, 0)
-    found = [*rdma_checks.obstacles(plan, links, system, version)]
+    peer_nics, system = [PeerNic.of("a", nic)], System(gdrcopy=False, libibverbs=False)
+    plan = rdma_plan.make_plan(Config(), nic, peer_nics, 0)
+    found = [*rdma_checks.obstacles(plan, peer_nics, system, version)]
     found += rdma_checks.slowdowns(plan, system, version)
     assert [re.search("GDRCopy|3.6.5", str(x))[0] for x in found] == ["GDRCopy", "3.6.5"] * is_old
 

@@ -125,7 +125,7 @@ def test_only_older_plugins_get_that_repair(library, monkeypatch, version, is_re
     repaired, nic = [], Nic("mlx5_0", link_layer="Ethernet")
     monkeypatch.setattr(native.extension(), "install_qp_hook", lambda *_: None)
     monkeypatch.setattr(native.extension(), "install_ah_hook", repaired.append)
-    plan = rdma_plan.make_plan(Config(), nic, [rdma_plan.Link.of("a", nic)], 0)
+    plan = rdma_plan.make_plan(Config(), nic, [rdma_plan.PeerNic.of("a", nic)], 0)
     assert rdma.install_hook(plan, dataclasses.replace(library, version=version)) == []
     assert repaired == [str(library.ibgda_plugin)] * is_repaired
 

@@ -14,7 +14,7 @@ from jax_ep.network import sizing
 from jax_ep.network.nics import Nic
 from jax_ep.network.system import System
 from jax_ep.runtime import environment, nvshmem, rdma_checks, rdma_plan
-from jax_ep.runtime.rdma_plan import Link
+from jax_ep.runtime.rdma_plan import PeerNic
 from tests.network import hosts
 
 BLOCK = (49152, 49153, 49154, 49155)
@@ -213,7 +213,7 @@ def test_the_users_own_rule_for_gids_is_left_to_nvshmem(host, doctor):
 
 
 def plan_on(nic, **settings):
-    return rdma_plan.make_plan(Config(**settings), nic, [Link.of("a", nic)], 0)
+    return rdma_plan.make_plan(Config(**settings), nic, [PeerNic.of("a", nic)], 0)
 
 
 def test_variables_follow_the_version(monkeypatch):
@@ -297,15 +297,17 @@ def test_eight_qps_split_evenly_under_seven_in_eight_linear_hashes(local_rank):
 
 def test_ranks_of_a_host_have_ports_of_their_own():
     nic = Nic("mlx5_0", link_layer="Ethernet")
-    links = [Link.of(host, nic) for host in "abab"]
-    ports = [set(rdma_plan.make_plan(Config(), nic, links, i).udp_source_ports) for i in range(4)]
+    peer_nics = [PeerNic.of(host, nic) for host in "abab"]
+    ports = [
+        set(rdma_plan.make_plan(Config(), nic, peer_nics, i).udp_source_ports) for i in range(4)
+    ]
     same = [(i, j) for i, j in itertools.combinations(range(4), 2) if ports[i] & ports[j]]
     assert same == [(0, 1), (2, 3)]
 
 
 def test_processes_on_different_link_layers_are_told():
     nics = [Nic("mlx5_0", link_layer=layer) for layer in ("InfiniBand", "Ethernet")]
-    links = list(map(Link.of, "ab", nics))
-    plan = rdma_plan.make_plan(Config(), nics[0], links, 0)
-    (finding,) = rdma_checks.obstacles(plan, links, System(), nvshmem.OLDEST_VERSION)
+    peer_nics = list(map(PeerNic.of, "ab", nics))
+    plan = rdma_plan.make_plan(Config(), nics[0], peer_nics, 0)
+    (finding,) = rdma_checks.obstacles(plan, peer_nics, System(), nvshmem.OLDEST_VERSION)
     assert "cannot reach each other: Ethernet and InfiniBand" in finding.problem
