@@ -30,7 +30,6 @@ from tests import toolchain
 
 SOURCES = [
     "tests/native/host_cuda.cc",
-    "tests/native/host_handlers.cc",
     "tests/native/host_rig.cc",
     "xla_ffi/handlers/handlers.cc",
     "xla_ffi/runtime/peer_access.cc",
@@ -157,11 +156,15 @@ def leave_calls_unordered(patch):
     patch(cuda, "lower", _lower)
 
 
-def build():
+def compile_with(*arguments):
     includes = ["-I.", "-Itests/native/no_cuda", "-isystem", jax.ffi.include_dir()]
+    toolchain.compile_with(*includes, *SOURCES, *arguments)
+
+
+def build():
     with tempfile.TemporaryDirectory() as directory:
         path = f"{directory}/host_kernels.so"
-        toolchain.compile_with("-shared", "-fPIC", *includes, *SOURCES, "-o", path)
+        compile_with("-shared", "-fPIC", "tests/native/host_handlers.cc", "-o", path)
         library = ctypes.CDLL(path)
     library.host_handler.restype = ctypes.c_void_p
     library.host_failure.restype = ctypes.c_char_p

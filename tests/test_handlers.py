@@ -7,6 +7,8 @@ import sys
 
 import pytest
 
+from tests import host_kernels
+
 # These repeat the same calls many times in search of races, as test_protocol.py does better.
 REPETITIVE = "ten_thousand_steps or alternating_shapes or every_run"
 # These vary what matters to the code that moves rows on a GPU.
@@ -27,3 +29,11 @@ def test_the_suite_on_host_threads(keywords, least):
     result = subprocess.run(command, capture_output=True, text=True, timeout=1200, env=environment)
     assert result.returncode == 0, result.stdout + result.stderr
     assert int(re.search(r"(\d+) passed", result.stdout)[1]) >= least
+
+
+@pytest.mark.full
+def test_the_native_program_for_one_process_on_pretended_gpus(tmp_path):
+    program = tmp_path / "one_process_test"
+    host_kernels.compile_with("tests/native/one_process_test.cc", "-o", program)
+    result = subprocess.run([program], capture_output=True, text=True, timeout=200)
+    assert result.stdout.endswith("\npassed\n"), result.stdout + result.stderr

@@ -212,7 +212,8 @@ def assert_falls_back(reason, **options):
 
 def test_several_processes_with_several_gpus_each(monkeypatch):
     monkeypatch.setattr(jax, "process_count", lambda: 2)
-    assert_falls_back("one process per GPU, .* pass local_device_ids", num_ranks=2)
+    with session.using(Transport):
+        assert_falls_back("one process per GPU, .* pass local_device_ids", num_ranks=2)
 
 
 def test_a_mesh_of_foreign_devices():

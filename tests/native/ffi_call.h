@@ -80,6 +80,21 @@ class FfiCall {
     run_stage(target.execute, XLA_FFI_ExecutionStage_EXECUTE, frame);
   }
 
+  // Whether a command buffer may capture it, which XLA asks of the handler.
+  static bool is_capturable(const std::string& name) {
+    XLA_FFI_Metadata metadata{};
+    metadata.struct_size = XLA_FFI_Metadata_STRUCT_SIZE;
+    XLA_FFI_Metadata_Extension extension{
+        {XLA_FFI_Metadata_Extension_STRUCT_SIZE, XLA_FFI_Extension_Metadata, nullptr}, &metadata};
+    const XLA_FFI_Api api = make_api();
+    XLA_FFI_CallFrame frame{};
+    frame.struct_size = XLA_FFI_CallFrame_STRUCT_SIZE;
+    frame.extension_start = &extension.extension_base;
+    frame.api = &api;
+    run_stage(find(name).execute, XLA_FFI_ExecutionStage_EXECUTE, frame);
+    return metadata.traits & XLA_FFI_HANDLER_TRAITS_COMMAND_BUFFER_COMPATIBLE;
+  }
+
  private:
   struct Attribute {
     XLA_FFI_AttrType type;

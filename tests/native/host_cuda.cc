@@ -9,6 +9,7 @@
 #include "tests/native/rig.h"
 #include "xla_ffi/kernels/stream_launcher.h"
 #include "xla_ffi/kernels/yardsticks.h"
+#include "xla_ffi/runtime/network_library.h"
 #include "xla_ffi/runtime/preload.h"
 
 namespace {
@@ -148,6 +149,10 @@ void StreamLauncher::handshake(const HandshakeArgs& args) {
   check_cuda(cudaGetLastError(), "launching the handshake");
   if (!args.listens && has(mute, current_device)) return;
   testing::make_rig(1, staging_offset(1))->launcher(0, /*spans_domains=*/false).handshake(args);
+}
+
+std::unique_ptr<Launcher> network_library::launcher(cudaStream_t stream) {
+  return std::make_unique<StreamLauncher>(stream);
 }
 
 void launch_floor(const char*, char*, int, int, int64_t, int, cudaStream_t) {

@@ -6,9 +6,7 @@
 
 #include "tests/native/rig.h"
 #include "xla_ffi/handlers/handlers.h"
-#include "xla_ffi/kernels/stream_launcher.h"
 #include "xla_ffi/protocol/report.h"
-#include "xla_ffi/runtime/network_library.h"
 #include "xla_ffi/runtime/peer_access.h"
 #include "xla_ffi/runtime/session.h"
 
@@ -81,10 +79,6 @@ class RigTransport : public Transport {
 };
 
 }  // namespace
-
-std::unique_ptr<Launcher> network_library::launcher(cudaStream_t stream) {
-  return std::make_unique<StreamLauncher>(stream);
-}
 
 // No program may be running.
 extern "C" void host_connect(int num_processes, int64_t num_workspace_bytes) {

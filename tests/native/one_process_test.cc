@@ -347,6 +347,15 @@ void test_stale_programs_are_refused() {
   expect_equal(rig.download(program.layer(0).counters, 2), {-1, -1}, "poison");
 }
 
+void test_only_the_plain_targets_may_be_captured() {
+  for (const std::string operation :
+       {"plan", "dispatch", "low_latency_dispatch", "combine", "combine_grad"}) {
+    const std::string name = "jax_ep_" + operation;
+    expect(FfiCall::is_capturable(name), name + " would stay out of command buffers");
+    expect(!FfiCall::is_capturable(name + "_uncaptured"), name + " would skip the meetings");
+  }
+}
+
 const std::pair<const char*, void (*)()> kTests[] = {
     {"no launch has to load a kernel", test_no_launch_has_to_load_a_kernel},
     {"layers on changing meshes", test_layers_on_changing_meshes},
@@ -355,7 +364,8 @@ const std::pair<const char*, void (*)()> kTests[] = {
     {"a missing kernel is named", test_a_missing_kernel_is_named},
     {"a GPU without room is left out", test_a_gpu_without_room_is_left_out},
     {"a restart after failures", test_a_restart_after_failures},
-    {"stale programs are refused", test_stale_programs_are_refused}};
+    {"stale programs are refused", test_stale_programs_are_refused},
+    {"only the plain targets may be captured", test_only_the_plain_targets_may_be_captured}};
 
 // Returns what went wrong, or "".
 std::string attempt(void (*step)()) try {
