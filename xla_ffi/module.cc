@@ -22,6 +22,17 @@ namespace {
 
 void use_device(int ordinal) { check_cuda(cudaSetDevice(ordinal), "selecting the GPU"); }
 
+// For a step that may block.
+template <class Step>
+auto on_device(int ordinal, Step step) {
+  const nb::gil_scoped_release release;
+  use_device(ordinal);
+  return step();
+}
+
+nb::bytes as_bytes(const std::string& text) { return nb::bytes(text.data(), text.size()); }
+std::string as_string(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
+
 nb::dict describe_targets() {
   nb::dict targets;
   std::vector<FfiTarget> all = ffi_targets();
@@ -49,61 +60,44 @@ std::tuple<nb::bytes, std::string, int> describe_device(int ordinal) {
 }
 
 size_t free_bytes(int ordinal) {
-  const nb::gil_scoped_release release;
-  use_device(ordinal);
   size_t num_free, num_total;
-  check_cuda(cudaMemGetInfo(&num_free, &num_total), "asking how much GPU memory is free");
+  check_cuda(on_device(ordinal, [&] { return cudaMemGetInfo(&num_free, &num_total); }),
+             "asking how much GPU memory is free");
   return num_free;
 }
 
 nb::bytes export_fabric_memory(int ordinal) {
-  std::string handle;
-  {
-    const nb::gil_scoped_release release;
-    use_device(ordinal);
-    handle = driver::export_fabric_memory(ordinal);
-  }
-  return nb::bytes(handle.data(), handle.size());
+  return as_bytes(on_device(ordinal, [&] { return driver::export_fabric_memory(ordinal); }));
 }
 
 void import_fabric_memory(int ordinal, const nb::bytes& bytes) {
-  const std::string handle(bytes.c_str(), bytes.size());
-  const nb::gil_scoped_release release;
-  use_device(ordinal);
-  driver::import_fabric_memory(handle);
+  on_device(ordinal, [handle = as_string(bytes)] { driver::import_fabric_memory(handle); });
 }
 
-void release_fabric_memory(int ordinal) {
-  const nb::gil_scoped_release release;
-  use_device(ordinal);
-  driver::release_fabric_memory();
-}
+void release_fabric_memory(int ordinal) { on_device(ordinal, driver::release_fabric_memory); }
 
 void start_nvshmem(int ordinal, const nb::bytes& unique_id, int pe, int num_pes) {
-  const std::string id(unique_id.c_str(), unique_id.size());
-  const nb::gil_scoped_release release;
-  use_device(ordinal);
-  nvshmem::start(id, pe, num_pes);
+  on_device(ordinal, [&, id = as_string(unique_id)] { nvshmem::start(id, pe, num_pes); });
 }
 
 void attach_network(int ordinal) {
-  const nb::gil_scoped_release release;
   static bool is_attached = false;  // NVSHMEM is never stopped, so this outlasts a workspace.
-  use_device(ordinal);
-  if (is_attached) return;
-  nvshmem::attach(network_library::module());
-  network_library::prepare();
-  is_attached = true;
+  on_device(ordinal, [] {
+    if (is_attached) return;
+    nvshmem::attach(network_library::module());
+    network_library::prepare();
+    is_attached = true;
+  });
 }
 
 std::vector<int> handshake(int ordinal, const std::vector<int>& processes, bool by_network,
                            uint64_t word, uint64_t listen_ns) {
-  const nb::gil_scoped_release release;
-  use_device(ordinal);
-  const std::unique_ptr<Launcher> launcher =
-      by_network ? network_library::launcher(nullptr) : std::make_unique<StreamLauncher>(nullptr);
-  return shake_hands(session::transport().endpoint(ordinal), *launcher, processes,
-                     by_network ? Contact::kNetwork : Contact::kMapping, word, listen_ns);
+  return on_device(ordinal, [&] {
+    const std::unique_ptr<Launcher> launcher =
+        by_network ? network_library::launcher(nullptr) : std::make_unique<StreamLauncher>(nullptr);
+    return shake_hands(session::transport().endpoint(ordinal), *launcher, processes,
+                       by_network ? Contact::kNetwork : Contact::kMapping, word, listen_ns);
+  });
 }
 
 // For each launch: its chunks, the slices and bytes of tables that it forwards, and the bytes that
@@ -203,10 +197,7 @@ NB_MODULE(_jax_ep_native, module) {
   module.def("install_ah_hook", ah_hook::install);
   module.def("install_qp_hook", install_qp_hook);
   module.def("count_hooked_qps", count_hooked_qps);
-  module.def("unique_id", [] {
-    const std::string id = nvshmem::unique_id();
-    return nb::bytes(id.data(), id.size());
-  });
+  module.def("unique_id", [] { return as_bytes(nvshmem::unique_id()); });
   module.def("start_nvshmem", start_nvshmem);
   module.def("attach_network", attach_network);
   module.def("handshake", handshake);

@@ -4,12 +4,10 @@ import dataclasses
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
 from jax_ep.network import domains
 from jax_ep.network.domains import Domains, Reach
-from jax_ep.runtime import native
 from jax_ep.runtime.config import Config, all_names
 from jax_ep.runtime.native import KernelsUnavailable
 from jax_ep.runtime.steps import within
@@ -90,13 +88,6 @@ class PeerAccess(Transport):
             for reach, theirs in zip(promised, heard, strict=True)
         ]
         self.generation = next(generations)
-
-
-def gpus() -> list[Any]:
-    """The job's devices if they are several NVIDIA GPUs of one process, and otherwise none."""
-    devices = jax.devices()
-    is_such = jax.process_count() == 1 and len(devices) > 1 and native.is_nvidia(devices[0])
-    return devices if is_such else []
 
 
 def survey(extension: Any, ordinals: Iterable[int]) -> tuple[Reach, ...]:

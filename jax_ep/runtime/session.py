@@ -9,11 +9,12 @@ import jax
 import numpy as np
 
 from jax_ep._version import __version__
-from jax_ep.runtime import build, jax_version, native, nvshmem, peer_access, rendezvous
+from jax_ep.runtime import build, jax_version, native, nvshmem, rendezvous
 from jax_ep.runtime.config import Config, settings_that
 from jax_ep.runtime.errors import CommunicationError, warn_of
 from jax_ep.runtime.native import KernelsUnavailable
 from jax_ep.runtime.nvshmem_transport import Heap, Nvshmem
+from jax_ep.runtime.peer_access import PeerAccess
 from jax_ep.runtime.transport import Placement, Transport
 
 
@@ -23,10 +24,11 @@ class Session(NamedTuple):
 
 
 def choose_transport() -> Transport:
-    if jax.process_count() > 1 and native.is_nvidia(jax.local_devices()[0]):
+    if not native.is_nvidia(jax.local_devices()[0]):
+        return Transport()
+    if jax.process_count() > 1:
         return Nvshmem(_heap)
-    gpus = peer_access.gpus()
-    return peer_access.PeerAccess(gpus) if gpus else Transport()
+    return PeerAccess(jax.devices()) if jax.local_device_count() > 1 else Transport()
 
 
 _heap = Heap()

@@ -1,7 +1,8 @@
 """What the session asks of a transport, which maps the GPUs' workspaces into each other.
 
 Each GPU with a workspace is an *endpoint*. NVSHMEM numbers them as JAX does its processes, and peer
-access by their index in `jax.devices()`. xla_ffi/runtime/session.h is the other half.
+access by their index in `jax.devices()`. The kernels take either number for a process.
+xla_ffi/runtime/session.h is this interface's other half.
 """
 
 import itertools
