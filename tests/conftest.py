@@ -35,6 +35,12 @@ OPTIMIZED = {
     "test_a_rows_bits_depend_on_no_other_row",
 }
 
+# Like all of suite/test_domains.py, these split a group between NVLink domains.
+ACROSS_DOMAINS = {
+    "test_rows_and_experts_stay_in_their_domain",
+    "test_a_further_round_sends_only_its_own_tokens",
+}
+
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="run the slow tests and the download too")
@@ -73,7 +79,8 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_runtest_setup(item):
-    if item.path.match("suite/test_domains.py") and session.current().transport.connects_on_demand:
+    needs_network = item.path.match("suite/test_domains.py") or item.originalname in ACROSS_DOMAINS
+    if needs_network and session.current().transport.connects_on_demand:
         pytest.skip("one process has no network between its GPUs")
     if item.originalname == "test_a_token_crosses_once_for_each_target":
         processes = [process for domain in jax_ep.nvlink_domains() or () for process in domain]
