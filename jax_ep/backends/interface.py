@@ -49,7 +49,7 @@ def count_fp8_groups(hidden: int) -> int:
     return -(-hidden // FP8_GROUP)
 
 
-class Tables(NamedTuple):
+class RoutingTables(NamedTuple):
     """A plan's int32 arrays, the same on both backends. An entry is a (token, k) pair.
 
     Attributes:
@@ -65,12 +65,12 @@ class Tables(NamedTuple):
     expert_counts: Any
 
 
-NUM_TABLES = len(Tables._fields)
+NUM_TABLES = len(RoutingTables._fields)
 NUM_PLAN_RESULTS = NUM_TABLES + 2
 
 
-def split_operands(operands: Sequence[Any]) -> tuple[Tables, Sequence[Any]]:
-    return Tables(*operands[:NUM_TABLES]), operands[NUM_TABLES:]
+def split_operands(operands: Sequence[Any]) -> tuple[RoutingTables, Sequence[Any]]:
+    return RoutingTables(*operands[:NUM_TABLES]), operands[NUM_TABLES:]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,7 +11,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_ep.backends import fp8
-from jax_ep.backends.interface import DROPPED, UNROUTED, Encoding, Layout, Tables, split_operands
+from jax_ep.backends.interface import (
+    DROPPED,
+    UNROUTED,
+    Encoding,
+    Layout,
+    RoutingTables,
+    split_operands,
+)
 
 
 def plan(expert_ids: Array, *, layout: Layout) -> list[Array]:
@@ -125,7 +132,7 @@ def _take(x: Array, indices: Array) -> Array:
     return x.at[indices].get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
 
-def _entry_of_each_row(tables: Tables, layout: Layout) -> Array:
+def _entry_of_each_row(tables: RoutingTables, layout: Layout) -> Array:
     """Indices into the flattened `entry_rows`; UNROUTED for padding and the tail."""
     rows = tables.entry_rows.ravel()
     unused = jnp.full_like(rows, UNROUTED, shape=(layout.capacity,))
@@ -135,7 +142,7 @@ def _entry_of_each_row(tables: Tables, layout: Layout) -> Array:
     return unused.at[rows].set(entries, mode="drop", wrap_negative_indices=False)
 
 
-def _send(tokens: Array, entries: Array, tables: Tables, layout: Layout) -> Array:
+def _send(tokens: Array, entries: Array, tables: RoutingTables, layout: Layout) -> Array:
     sources = entries // tables.owners.shape[1]
     return on_bits(lambda bits: _take(_gather(bits, layout), sources), tokens)
 

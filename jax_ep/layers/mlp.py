@@ -26,9 +26,9 @@ from jax_ep.matmul import fused, groups, quantized, stacks
 from jax_ep.matmul.activations import Activation
 from jax_ep.matmul.quantized import Factor, Quantized
 from jax_ep.ops import axes, low_latency
-from jax_ep.ops.cargo import choose_encoding
 from jax_ep.ops.combine import combine
 from jax_ep.ops.dispatch import dispatch, dispatch_fp8
+from jax_ep.ops.payload import choose_encoding
 from jax_ep.ops.plan import Plan, unpack
 
 CHECKPOINT_NAME = "jax_ep_preactivations"

@@ -13,7 +13,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_ep.layers.balance.groups import DEFAULT_MAX_IMBALANCE, Balance
 from jax_ep.layers.layer import Layer
 from jax_ep.layers.tokens import deal
-from jax_ep.ops import axes, cargo
+from jax_ep.ops import axes, payload
 from jax_ep.ops.arguments import FLOAT_TYPES, as_array, as_flag, as_weights
 from jax_ep.ops.combine import combine
 from jax_ep.ops.dispatch import dispatch
@@ -107,7 +107,7 @@ def moe(
         The leading dimensions, with the dtype and the other dimensions of `expert_fn`'s result.
     """
     experts, ids = axes.expert_axes(axis_name), as_ids(expert_ids, any_leading=True)
-    leaves, structure = cargo.flatten(x, ids.shape[:-1], cargo.choose_encoding(wire_dtype))
+    leaves, structure = payload.flatten(x, ids.shape[:-1], payload.choose_encoding(wire_dtype))
     weights = None if weights is None else as_weights(weights, ids.shape)
     if not callable(expert_fn):
         raise TypeError(

@@ -19,7 +19,7 @@ from jax_ep.layers.tokens import Tokens, deal, guess_tensor_axes
 from jax_ep.matmul import activations, dtypes, quantized
 from jax_ep.matmul.activations import Activation
 from jax_ep.matmul.quantized import FactorLike, Quantized, values_of
-from jax_ep.ops import axes, cargo, splits
+from jax_ep.ops import axes, payload, splits
 from jax_ep.ops.arguments import FLOAT_TYPES, as_array, as_flag, as_weights
 from jax_ep.ops.plan import as_ids
 
@@ -118,7 +118,7 @@ def moe_mlp(
     x = _as_tokens(x, ids.shape[:-1])
     compute_dtype = _as_compute_dtype(compute_dtype, x)
     weights = None if weights is None else as_weights(weights, ids.shape)
-    cargo.choose_encoding(wire_dtype)
+    payload.choose_encoding(wire_dtype)
     as_flag("zero_tail", zero_tail)
     _check_keys(params)
     tokens = deal(experts, [ids, x], token_axes, hidden_axes, has_params=True)

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_ep.backends.interface import MAX_TOP_K, UNROUTED, Encoding, Layout, Tables
+from jax_ep.backends.interface import MAX_TOP_K, UNROUTED, Encoding, Layout, RoutingTables
 from jax_ep.ops import axes
 from jax_ep.ops.primitives import dispatch_p
 
@@ -34,7 +34,7 @@ def all_gather(values: Array, layout: Layout) -> Array:
 
     (gathered,) = axes.bind(
         dispatch_p,
-        *Tables(jnp.asarray(owners), entry_rows, sizes, sizes),
+        *RoutingTables(jnp.asarray(owners), entry_rows, sizes, sizes),
         pieces.repeat(num_copies, axis=0),
         layout=dataclasses.replace(layout, num_experts=num_ranks, capacity=capacity, alignment=1),
         encoding=Encoding.EXACT,

@@ -15,7 +15,7 @@ from jax.interpreters import ad
 from jax.typing import ArrayLike
 
 from jax_ep import _compat
-from jax_ep.backends.interface import NUM_TABLES, Encoding, Layout, Tables, split_operands
+from jax_ep.backends.interface import NUM_TABLES, Encoding, Layout, RoutingTables, split_operands
 from jax_ep.ops import axes, primitives, rules, splits
 from jax_ep.ops.arguments import FLOAT_TYPES, as_array, as_flag, as_matrix, as_weights, check_rows
 from jax_ep.ops.plan import Plan, table_specs, unpack
@@ -52,7 +52,7 @@ def combine(
 
 def sum_at_home(
     rows: ArrayLike,
-    tables: Tables,
+    tables: RoutingTables,
     layout: Layout,
     split: Split | None,
     weights: ArrayLike | None,
@@ -80,7 +80,9 @@ def sum_at_home(
     )
 
 
-def _on_one_rank(tables: Tables, rows: Array, weights: Sequence[Array], **params: Any) -> Array:
+def _on_one_rank(
+    tables: RoutingTables, rows: Array, weights: Sequence[Array], **params: Any
+) -> Array:
     shape = (len(tables.owners), *rows.shape[1:])
     if 0 in shape[1:]:
         return jnp.zeros_like(rows, shape=shape)
@@ -110,7 +112,7 @@ def _combine_jvp(
 
 
 def _transpose_one_factor(
-    cotangent: Any, tables: Tables, factors: Sequence[Any], params: dict[str, Any]
+    cotangent: Any, tables: RoutingTables, factors: Sequence[Any], params: dict[str, Any]
 ) -> list[Array | None]:
     """The cotangents of C's (rows[, weights]), of which at most one is wanted."""
     rows, *weights = factors

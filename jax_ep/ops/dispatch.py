@@ -10,10 +10,10 @@ from jax.interpreters import ad
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_ep import _compat
-from jax_ep.backends.interface import NUM_TABLES, Encoding, Layout, Tables, split_operands
-from jax_ep.ops import axes, cargo, splits
+from jax_ep.backends.interface import NUM_TABLES, Encoding, Layout, RoutingTables, split_operands
+from jax_ep.ops import axes, payload, splits
 from jax_ep.ops.arguments import as_flag
-from jax_ep.ops.cargo import choose_encoding
+from jax_ep.ops.payload import choose_encoding
 from jax_ep.ops.plan import Plan, table_specs, unpack
 from jax_ep.ops.primitives import combine_p, dispatch_p
 from jax_ep.ops.splits import Columns, Split
@@ -78,7 +78,7 @@ def dispatch_fp8(
 
 def _dispatch(x: Any, plan: Plan, encoding: Encoding, zero_tail: bool) -> Any:
     tables, layout, split = unpack(plan)
-    leaves, structure = cargo.flatten(x, tables.owners.shape[:1], encoding)
+    leaves, structure = payload.flatten(x, tables.owners.shape[:1], encoding)
     flags: dict[str, Any] = {
         "layout": layout,
         "encoding": encoding,
@@ -86,12 +86,14 @@ def _dispatch(x: Any, plan: Plan, encoding: Encoding, zero_tail: bool) -> Any:
     }
     if split is None:
         return jax.tree.unflatten(structure, _on_one_rank(tables, leaves, **flags))
-    rows = on_all_ranks(tables, leaves, cargo.sort_by_axes(leaves, split, encoding), split, **flags)
+    rows = on_all_ranks(
+        tables, leaves, payload.sort_by_axes(leaves, split, encoding), split, **flags
+    )
     return jax.tree.unflatten(structure, [rows[i] for i in range(len(leaves))])
 
 
 def on_all_ranks(
-    tables: Tables,
+    tables: RoutingTables,
     leaves: Sequence[Array],
     loads: Sequence[dict[int, Columns]],
     split: Split,
@@ -109,21 +111,26 @@ def on_all_ranks(
 
 
 def _on_one_rank(
-    tables: Tables, leaves: Sequence[Array], *, layout: Layout, encoding: Encoding, zero_tail: bool
+    tables: RoutingTables,
+    leaves: Sequence[Array],
+    *,
+    layout: Layout,
+    encoding: Encoding,
+    zero_tail: bool,
 ) -> list[Any]:
-    launches = cargo.launches(leaves, encoding)
+    launches = payload.launches(leaves, encoding)
     results = send(tables, launches, layout=layout, encoding=encoding, zero_tail=zero_tail)
-    return cargo.unload(leaves, results, encoding, layout.capacity)
+    return payload.unload(leaves, results, encoding, layout.capacity)
 
 
-def send(tables: Tables, launches: Sequence[Sequence[Array]], **flags: Any) -> list[Array]:
+def send(tables: RoutingTables, launches: Sequence[Sequence[Array]], **flags: Any) -> list[Array]:
     return [
         rows for tokens in launches for rows in axes.bind(dispatch_p, *tables, *tokens, **flags)
     ]
 
 
 def dispatch_tangents(
-    tables: Tables,
+    tables: RoutingTables,
     rows: Sequence[Array],
     tangents: Sequence[Any],
     *,

@@ -13,8 +13,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_ep.backends.interface import MAX_TOP_K, UNROUTED, Encoding, Layout, Tables
-from jax_ep.ops import axes, cargo, counting
+from jax_ep.backends.interface import MAX_TOP_K, UNROUTED, Encoding, Layout, RoutingTables
+from jax_ep.ops import axes, counting, payload
 from jax_ep.ops.arguments import as_array
 from jax_ep.ops.primitives import dispatch_p
 
@@ -28,7 +28,7 @@ def flatten_items(params: Any) -> tuple[list[Array], Any]:
     leaves: list[Array] = []
     for path, leaf in named:
         name = f"params{jax.tree_util.keystr(path)}"
-        leaves.append(cargo.check_dtype(name, as_array(name, leaf), Encoding.EXACT))
+        leaves.append(payload.check_dtype(name, as_array(name, leaf), Encoding.EXACT))
         if leaves[-1].ndim == 0 or len(leaves[-1]) != len(leaves[0]):
             raise ValueError(
                 f"every leaf of params must lead with the same experts, but {name} has shape "
@@ -134,7 +134,7 @@ class _Routes:
         places = self.places[:, :, None]
         rows = places * num_pieces + lax.iota(jnp.int32, num_pieces)[None, None, :, None]
         # Each place is a group. One that stays empty is all padding, and so is zeroed.
-        tables = Tables(
+        tables = RoutingTables(
             self.takers.repeat(num_pieces, axis=0).reshape(-1, top_k),
             jnp.where(places >= 0, rows, UNROUTED).reshape(self.layout.num_ranks, -1, top_k),
             jnp.full(num_places, num_pieces, jnp.int32),

@@ -11,11 +11,11 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_ep import _compat
 from jax_ep.backends.interface import NUM_PLAN_RESULTS, NUM_TABLES, Encoding, Layout, split_operands
-from jax_ep.ops import axes, cargo, splits
+from jax_ep.ops import axes, payload, splits
 from jax_ep.ops.arguments import as_flag
-from jax_ep.ops.cargo import choose_encoding
 from jax_ep.ops.combine import sum_at_home
 from jax_ep.ops.dispatch import dispatch_tangents, dispatch_transpose, on_all_ranks, send
+from jax_ep.ops.payload import choose_encoding
 from jax_ep.ops.plan import (
     Plan,
     as_ids,
@@ -65,7 +65,7 @@ def low_latency_dispatch(
     """
     experts, ids = axes.expert_axes(axis_name), as_ids(expert_ids)
     encoding = choose_encoding(wire_dtype, fp8, power_of_two_scales)
-    leaves, structure = cargo.flatten(x, ids.shape[:1], encoding)
+    leaves, structure = payload.flatten(x, ids.shape[:1], encoding)
     split = splits.choose(experts, splits.most_split([ids, *leaves]), token_axes, hidden_axes)
     layout = lay_out(
         ids, experts, split, num_experts, alignment, backend, capacity, capacity_factor
@@ -82,14 +82,14 @@ def on_one_rank(
     ids: Array, leaves: Sequence[Array], *, layout: Layout, encoding: Encoding, zero_tail: bool
 ) -> tuple[list[Any], Plan]:
     flags: dict[str, Any] = {"layout": layout, "encoding": encoding, "zero_tail": zero_tail}
-    if launches := cargo.launches(leaves, encoding):
+    if launches := payload.launches(leaves, encoding):
         results = axes.bind(low_latency_dispatch_p, ids, *launches[0], **flags)
     else:
         results = axes.bind(plan_p, ids, layout=layout)
     planned = name_for_checkpoints(results[:NUM_PLAN_RESULTS])
     rows = [*results[NUM_PLAN_RESULTS:], *send(split_operands(planned)[0], launches[1:], **flags)]
     plan = assemble(planned, layout)
-    return cargo.unload(leaves, rows, encoding, layout.capacity), plan
+    return payload.unload(leaves, rows, encoding, layout.capacity), plan
 
 
 def _on_all_ranks(
@@ -97,7 +97,7 @@ def _on_all_ranks(
 ) -> tuple[list[Any], Plan]:
     if not leaves:
         return [], plan_all_ranks(ids, flags["layout"], split)
-    first, *others = cargo.sort_by_axes(leaves, split, flags["encoding"])
+    first, *others = payload.sort_by_axes(leaves, split, flags["encoding"])
     columns = list(first.values())
     arrived, plan = splits.per_rank(
         _on_one_part,

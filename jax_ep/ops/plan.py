@@ -15,7 +15,7 @@ from jax.sharding import get_abstract_mesh
 from jax.typing import ArrayLike
 
 from jax_ep import _compat
-from jax_ep.backends.interface import BACKENDS, Layout, Tables
+from jax_ep.backends.interface import BACKENDS, Layout, RoutingTables
 from jax_ep.ops import axes, splits
 from jax_ep.ops.arguments import as_array, as_integer, as_real
 from jax_ep.ops.primitives import plan_p
@@ -140,8 +140,8 @@ def as_part(plan: Plan, split: Split) -> Plan:
     return dataclasses.replace(plan, num_dropped=dropped, num_invalid=invalid, _split=split)
 
 
-def table_specs(split: Split) -> Tables:
-    return Tables(*map(splits.spec, [split.tokens, split.rows, split.rows, split.rows]))
+def table_specs(split: Split) -> RoutingTables:
+    return RoutingTables(*map(splits.spec, [split.tokens, split.rows, split.rows, split.rows]))
 
 
 def plan_specs(layout: Layout, split: Split) -> Plan:
@@ -153,13 +153,13 @@ def assemble(results: Any, layout: Layout, split: Split | None = None) -> Plan:
     return Plan(owners, entry_rows, sizes, counts, num_dropped, num_invalid, layout, split)
 
 
-def unpack(plan: Plan) -> tuple[Tables, Layout, Split | None]:
+def unpack(plan: Plan) -> tuple[RoutingTables, Layout, Split | None]:
     """Raises unless `plan` suits the mesh that is in force."""
     if not isinstance(plan, Plan):
         raise TypeError(f"plan must be the result of jax_ep.plan; got {type(plan).__name__}")
     layout, split = plan._layout, plan._split
     _check_mesh(layout, split)
-    tables = Tables(plan._owners, plan._entry_rows, plan.group_sizes, plan.expert_counts)
+    tables = RoutingTables(plan._owners, plan._entry_rows, plan.group_sizes, plan.expert_counts)
     num_parts = split.num_parts if split else 1
     num_tokens, top_k = (0, 0, *tables.owners.shape)[-2:]
     per_rank = (num_parts * layout.num_ranks, num_tokens // num_parts, top_k)
