@@ -140,7 +140,8 @@ def _warn_of_mismatch() -> None:
 def nvlink_domains() -> tuple[tuple[int, ...], ...] | None:
     """The processes of each NVLink domain. None unless `initialize` has connected several GPUs.
 
-    In one process with several GPUs: the indices in `jax.devices()` of GPUs that map each other.
+    The result is the same on all processes. In one process with several GPUs, it has the indices in
+    `jax.devices()` of GPUs that map each other, perhaps over PCIe, and the call allocates nothing.
     """
     config, transport = current()
     return transport.find_domains(config)
