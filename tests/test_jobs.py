@@ -212,11 +212,11 @@ def test_the_rebalancing_example(arguments):
 def test_the_readmes_example():
     readme = pathlib.Path(__file__).parents[1] / "README.md"
     (example,) = re.findall(r"```python\n(.*?)```", readme.read_text(), re.DOTALL)
-    # Two of 16 equally likely experts, each of which sums 32 eighths.
+    # Two experts with a weight of one half, each of which sums 32 eighths.
     command = [sys.executable, "-c", f"{example}\nprint(y.shape, y.min(), y.max())"]
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": "4"}
     result = subprocess.run(command, capture_output=True, text=True, env=environment)
-    assert result.stdout == "(64, 128) 0.5 0.5\n", result.stderr
+    assert result.stdout == "(64, 128) 4 4\n", result.stderr
 
 
 def demo(*arguments, **variables):
