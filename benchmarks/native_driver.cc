@@ -206,7 +206,7 @@ void run_benchmark(Options options) {
   std::vector<RankLayer> layers;
   for (int rank : members) {
     const auto own_ids = ids.begin() + int64_t{rank} * num_entries;
-    const RankLayer& layer = layers.emplace_back(*rig, rank, members, labels, shape,
+    const RankLayer& layer = layers.emplace_back(*rig, rig->endpoint(rank), members, labels, shape,
                                                  std::vector(own_ids, own_ids + num_entries),
                                                  /*timeout_ns=*/5'000'000'000);
     fill_with_noise(*rig, layer.tokens.base, num_tokens * shape.row_bytes(), random);

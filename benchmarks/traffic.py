@@ -18,8 +18,9 @@ from jax_ep.runtime import native
 NIC_GBS, NVLINK_GBS, TRIP_US = 50, 450, 5
 DOMAIN_SIZE, HIDDEN, EXPERTS, TOP_K, ALL_SMS = 8, 7168, 256, 8, 132
 
-# Messages in a row that each pass waits for. A dispatch's tables travel beside its rows.
-_TRIPS = {"plan": 3, "dispatch": 3, "low_latency_dispatch": 3, "combine": 4, "combine_grad": 4}
+# Messages in a row that a pass waits for. A dispatch's tables travel beside its rows. Each further
+# pass first waits for the receipts of the one before.
+_TRIPS = {"plan": 2, "dispatch": 2, "low_latency_dispatch": 2, "combine": 3, "combine_grad": 3}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,9 +85,9 @@ class Call:
         num_targets = num_far if self.is_direct else num_gateways
         messages = table_bytes = 0
         for num_chunks, num_slices, forwarded_bytes, dots_bytes in self.passes():
-            # Hellos, tables and dot products, and then parcels and receipts.
-            messages += num_far + num_gateways * (num_slices + (dots_bytes > 0))
-            messages += num_targets * (num_chunks + 1)
+            # Hellos, and for each gateway tables, dot products and a receipt.
+            messages += num_far + num_gateways * (num_slices + (dots_bytes > 0) + 1)
+            messages += num_targets * num_chunks
             table_bytes += num_gateways * (forwarded_bytes + dots_bytes)
         rows = self.count_rows(1 if self.is_direct else self.domain_size, far=True)
         return Traffic(
@@ -100,7 +101,7 @@ class Call:
         rows = self.count_rows(1, far=False) + (not self.is_direct) * self.count_rows(1, far=True)
         nvlink_us = rows * self.row_bytes * (1 - 1 / self.domain_size) / NVLINK_GBS / 1e3
         network_us = (traffic.row_bytes + traffic.table_bytes) / NIC_GBS / 1e3
-        trips_us = len(self.passes()) * _TRIPS[self.operation] * TRIP_US
+        trips_us = (len(self.passes()) * (_TRIPS[self.operation] + 1) - 1) * TRIP_US
         return max(nvlink_us, network_us) / self.num_ranks + trips_us
 
 

@@ -183,6 +183,13 @@ def test_the_workspace_sizes_in_the_docs_suffice_for_one_pass(num_ranks, num_tok
         assert max(map(int, re.findall(r"\d+", str(error.value)))) <= limit
 
 
+def test_combine_on_256_ranks_takes_four_passes_in_a_gigabyte():
+    extension = native.extension()
+    shape = extension.Shape(extension.Operation.combine, 256, 4096, 8, 1, 2 * 7168)
+    shape.spread, shape.has_weights = extension.Spread(32, 8, 8), True
+    assert [len(shape.describe_passes(sms, 256, 10**9)) for sms in (8, 132)] == [4, 4]
+
+
 def test_the_devices_are_known_when_some_axes_are_left_to_the_compiler(two_processes):
     seen = two_processes().seen
     mesh = Mesh(np.reshape(CPUS[3::-1], (2, 2)), ("tensor", "ep"))

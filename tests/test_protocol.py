@@ -62,6 +62,7 @@ def test_random_layers(program):
 @pytest.mark.full
 def test_random_schedules_across_domains_have_no_race(program):
     assert run_sanitized(program, "schedules", "0", "60") == "passed\n"
+    assert run_sanitized(program, "rings", "0", "4") == "passed\n"
 
 
 @pytest.mark.full
@@ -78,6 +79,27 @@ def test_workers_of_32_lanes(build):
     wide = build("-DJAX_EP_HOST_LANES=32", sanitized=False)
     assert run(wide, "schedules", "0", "15") == "passed\n"
     assert run(wide, "random", "0", "4") == "passed\n"
+    assert run(wide, "rings", "0", "1") == "passed\n"
+
+
+@pytest.mark.full
+def test_the_round_trips_of_short_calls(tmp_path):
+    """8 ranks: in one domain, and then in four."""
+    rig, program = tmp_path / "rig.o", tmp_path / "round_trips"
+    toolchain.compile_with("-fsanitize=thread", "-I.", "-c", RIG, "-o", rig)
+    sources = ["tests/native/round_trips.cc", *toolchain.PROTOCOL_SOURCES]
+    toolchain.compile_with("-I.", rig, *sources, "-Wl,--wrap=memcpy", "-o", program)
+    assert run(program).splitlines() == [
+        "plan, tokens=1: 1.0 round trips",
+        "low_latency_dispatch, tokens=1: 2.0 round trips",
+        "low_latency_combine, tokens=1: 2.0 round trips",
+        "plan, tokens=128: 1.0 round trips",
+        "low_latency_dispatch, tokens=128: 2.0 round trips",
+        "low_latency_combine, tokens=128: 2.0 round trips",
+        "plan across domains: 2 trips, 12 messages",
+        "low_latency_dispatch across domains: 2 trips, 18 messages",
+        "low_latency_combine across domains: 3 trips, 18 messages",
+    ]
 
 
 @pytest.mark.full
@@ -99,7 +121,15 @@ IN_ANY_DOMAIN = {
         "worker_.await_near(sum.flag, /*and_self=*/false, num_flags)",
         "true",
     ),
-    "plan leaves early": ("plan.h", "sync_.collect_receipts()", "void()"),
+    "pushed weights are read early": ("combine.h", "await_pushed_weights(sum)", "true"),
+    "plan leaves early": ("plan.h", "sync_.await_receipts()", "true"),
+    "staged ids are read early": ("plan.h", "!is_own && !sync_.await_tables()", "false"),
+    "tags are ignored": ("tagged_words.h", "seen[i] >> kValueBits != tag", "false"),
+    "counts are scanned early": (
+        "plan.h",
+        "worker_.await_phase(Phase::kCount, counts_.num_rows())",
+        "true",
+    ),
     "decode places early": ("low_latency.h", "!planner_.await_counts()", "false"),
     "decode pulls early": ("low_latency.h", "dispatcher_.await_chunk(home, chunk)", "true"),
     "decode clears early": ("low_latency.h", "worker_.await_phase(Phase::kSummarize, 1)", "true"),
@@ -117,12 +147,12 @@ ACROSS_DOMAINS = {
         "worker_.await_each(group_.num_guests(), guest, kTablesFlag, layout.num_slices)",
         "true",
     ),
-    "sources are reused early": (
+    "sources are reused early": ("worker.h", "await_owed_receipts(call)", "true"),
+    "receipts are sent early": (
         "peer_sync.h",
-        "worker_.await_each(group_.num_far(), put_peer, kReceiptFlag)",
-        "true",
+        "await_receipts() && await_tables()",
+        "await_tables()",
     ),
-    "receipts are sent early": ("peer_sync.h", "worker_.await(group_.rank, kReceiptFlag)", "true"),
     "dots go home early": (
         "peer_sync.h",
         "worker_.await_near(kReceiptFlag, /*and_self=*/true)",
@@ -153,7 +183,8 @@ ACROSS_DOMAINS = {
     ),
     "guests have a single landing": ("staging.h", "int64_t{index} * pass_.tokens.size()", "0"),
 }
-SABOTAGE = IN_ANY_DOMAIN | ACROSS_DOMAINS
+WITH_RINGS = {"a guest's inbox is reused early": ("combine.h", "await_free_inbox(sum)", "true")}
+SABOTAGE = IN_ANY_DOMAIN | ACROSS_DOMAINS | WITH_RINGS
 
 
 @pytest.fixture(scope="module")
@@ -179,7 +210,7 @@ def test_the_test_notices_when(name, broken, monkeypatch):
     if name not in SABOTAGE:
         assert run_sanitized(broken, "schedules", "0", "5") == "passed\n"
         return
-    mode = "random" if name in IN_ANY_DOMAIN else "schedules"
+    mode = "random" if name in IN_ANY_DOMAIN else "rings" if name in WITH_RINGS else "schedules"
     output = run_sanitized(broken, mode, "0", "400", "3")
     # An overwritten flag corrupts nothing, but is waited for in vain.
     is_lost_flag = name == "flags have a single buffer"

@@ -17,8 +17,8 @@ struct Incident {
         ElementType::kFloat32};
     const Reference reference(shape, 4, random);
     for (int rank = 0; rank < 4; ++rank) {
-      layers.emplace_back(*rig, rank, std::vector<int32_t>{0, 1, 2, 3}, labels, shape,
-                          reference.rank(rank).ids, 30 * kSecondNs);
+      layers.emplace_back(*rig, rig->endpoint(rank), std::vector<int32_t>{0, 1, 2, 3}, labels,
+                          shape, reference.rank(rank).ids, 30 * kSecondNs);
       reference.upload(*rig, layers.back());
     }
     rig->run([&](int rank) { layers[rank].run(Operation::kPlan); });
@@ -207,6 +207,33 @@ inline void test_a_slow_rank_shows_in_the_stats(const Labels& labels) {
     expect(std::max_element(lateness, lateness + 4) == lateness + 2, "another rank seems later");
     expect(lateness[2] > least_ns && stats[kWaiting + 2] > least_ns, "the wait was not counted");
   }
+}
+
+// Rank 1's first ids are not overwritten by the short operations that follow. When their tag comes
+// round again, rank 0 must still wait for the new ones.
+inline void test_a_tag_is_never_met_twice() {
+  const auto rig = make_rig(2, 1 << 20);
+  const auto run = [&](int num_tokens, int32_t id, int count, int delay_ms) {
+    const LayerShape shape{num_tokens, 1, 1, /*capacity=*/100, 1, 1, ElementType::kFloat32};
+    std::vector<RankLayer> layers;
+    for (int rank : {0, 1}) {
+      layers.emplace_back(*rig, rig->endpoint(rank), std::vector{0, 1}, Labels(2), shape,
+                          std::vector(num_tokens, id), 30 * kSecondNs);
+      layers[rank].tuning.num_sms = 1;
+    }
+    rig->run([&](int rank) {
+      std::this_thread::sleep_for(std::chrono::milliseconds(rank * delay_ms));
+      for (int i = 0; i < count; ++i) layers[rank].run(Operation::kPlan);
+    });
+    return rig->download(layers[0].routing.expert_counts, 1)[0];
+  };
+  expect(run(4, /*id=*/1, 1, 0) == 0, "the first plan is wrong");
+  run(0, 0, 2 * kMaxChunkWords, 0);
+  const uint64_t epoch = uint64_t{1} << 31;
+  for (int i = 0; i < 4; ++i) {
+    rig->copy(&rig->endpoint(i / 2).state->peer(i % 2).epoch, &epoch, sizeof epoch);
+  }
+  expect(run(4, /*id=*/0, 1, 100) == 8, "old ids were taken for new ones");
 }
 
 // Process 0 has mapped memory in place of process 2's workspace, as on a broken fabric.

@@ -10,6 +10,8 @@
 
 namespace jax_ep::testing {
 
+inline thread_local int num_moves;  // For round_trips.cc.
+
 class HostMover {
  public:
   explicit HostMover(ElementType type) : type_(type) {}
@@ -17,9 +19,13 @@ class HostMover {
   void after_acquire() {}
   void before_release() {}
 
-  void copy(const Batch& batch, const View& view) const {
+  template <class ViewOf>
+  void copy(const Batch& batch, int num_arrays, ViewOf view_of) const {
     for_each_ref(batch, [&](int token_row, RowRef ref, int) {
-      memcpy(view[ref], view.tokens[token_row], view.num_bytes);
+      for (int index = 0; index < num_arrays; ++index) {
+        const View view = view_of(index);
+        memcpy(view[ref], view.tokens[token_row], view.num_bytes);
+      }
     });
   }
 
@@ -100,6 +106,7 @@ class HostMover {
 
   template <class Visit>
   static void for_each_run(const Batch& batch, Visit visit) {
+    ++num_moves;
     once_per_worker([&] {
       for (int run = 0; run < batch.num_runs; ++run) {
         scheduling_point();

@@ -3,9 +3,11 @@
 // flag may follow long after its data.
 #pragma once
 
+#include <algorithm>
 #include <chrono>
 #include <condition_variable>
 #include <cstring>
+#include <functional>
 #include <map>
 #include <mutex>
 #include <random>
@@ -40,7 +42,10 @@ class HostNic {
     if (thread_.joinable()) thread_.join();
   }
 
+  std::function<void(const char* flag)> observer;
+
   void send(const Message& message) {
+    if (observer) observer(workspaces_[message.process] + message.flag);
     const std::lock_guard lock(mutex_);
     if (!thread_.joinable()) thread_ = std::thread([this] { deliver_all(); });
     if (hold(message)) has_changed_.notify_one();
@@ -51,9 +56,10 @@ class HostNic {
     held_.clear();
   }
 
-  bool is_idle() {
+  bool holds_only(const std::function<bool(int64_t flag)>& is_allowed) {
     const std::lock_guard lock(mutex_);
-    return held_.empty();
+    return std::all_of(held_.begin(), held_.end(),
+                       [&](const auto& held) { return is_allowed(held.second.flag); });
   }
 
  private:

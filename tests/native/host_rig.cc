@@ -54,8 +54,10 @@ class ThreadLauncher : public Launcher {
  public:
   void kill_after(int num_steps) { steps_to_live_ = std::make_unique<std::atomic<int>>(num_steps); }
 
+  void start_workers_together() { starts_together_ = true; }
+
   void plan(const PlanArgs& args, int num_sms) override {
-    launch(args.call, num_sms, plan_staging(args).num_columns,
+    launch(args.call, num_sms, args.routing.num_local_experts,
            [&](Worker& worker, Batch&, int32_t* table) { Planner(args, worker, table).run(); });
   }
 
@@ -64,7 +66,7 @@ class ThreadLauncher : public Launcher {
   }
 
   void low_latency_dispatch(const LowLatencyArgs& args, int num_sms) override {
-    launch(args.call, num_sms, plan_staging(args).num_columns,
+    launch(args.call, num_sms, args.routing.num_local_experts,
            [&](Worker& worker, Batch& batch, int32_t* table) {
              HostMover mover(args.wire.type);
              LowLatencyDispatcher(args, worker, mover, batch, table).run();
@@ -96,6 +98,7 @@ class ThreadLauncher : public Launcher {
   template <class Body>
   void launch(const Call& call, int num_workers, int table_size, Body body) {
     if (call.group.size == 1) *call.counters = {};
+    std::atomic<int> num_started = 0;
     const auto work = [&] {
       steps_to_live = steps_to_live_.get();
       if (steps_to_live != nullptr && *steps_to_live < 0) return;
@@ -106,6 +109,9 @@ class ThreadLauncher : public Launcher {
         const Failure entry = enter(call, stamps);
         Warp::sync();
         Worker worker(call, entry, stamps, /*leads_block=*/true, num_workers);
+        if (starts_together_) {
+          for (++num_started; num_started < num_workers;) pause();
+        }
         try {
           body(worker, batch, table.data());
         } catch (Killed) {
@@ -114,7 +120,7 @@ class ThreadLauncher : public Launcher {
         }
       });
     };
-    const bool in_turn = (++num_launches_ + call.group.rank) % 3 == 0;
+    const bool in_turn = !starts_together_ && (++num_launches_ + call.group.rank) % 3 == 0;
     std::vector<std::thread> threads;
     for (int i = 1; i < num_workers; ++i) in_turn ? work() : void(threads.emplace_back(work));
     work();
@@ -122,6 +128,7 @@ class ThreadLauncher : public Launcher {
   }
 
   int num_launches_ = 0;
+  bool starts_together_ = false;
   std::unique_ptr<std::atomic<int>> steps_to_live_;
 };
 
@@ -154,14 +161,26 @@ class HostRig : public Rig {
   void close(int process) override { endpoints_[process].state->is_closed = true; }
   void spoil_staging(int process) override {
     const Endpoint& own = endpoints_[process];
+    // Otherwise the network may still be reading it, and the next operation must wait.
+    if (!has_owed_receipts(own)) return;
     const int64_t start = staging_offset(endpoints_.size());
     memset(own.workspaces[process] + start, kGarbageByte, own.num_workspace_bytes - start);
   }
   void kill_after(int process, int num_steps) override {
     launchers_[process].kill_after(num_steps);
   }
-  bool is_quiet() override {
-    return std::all_of(nics_.begin(), nics_.end(), [](const auto& nic) { return nic->is_idle(); });
+  void observe(std::function<void(const char*)> observer) override {
+    for (ThreadLauncher& launcher : launchers_) launcher.start_workers_together();
+    for (const auto& nic : nics_) nic->observer = observer;
+  }
+  bool is_quiet(bool but_for_receipts) override {
+    const auto may_remain = [&](int64_t flag) {
+      const int64_t within =
+          (flag - Mailbox::offset(0)) % sizeof(Mailbox) - offsetof(Mailbox, flags);
+      return but_for_receipts && within / sizeof(uint64_t) % Mailbox::kNumFlags == kReceiptFlag;
+    };
+    return std::all_of(nics_.begin(), nics_.end(),
+                       [&](const auto& nic) { return nic->holds_only(may_remain); });
   }
 
  private:
@@ -169,6 +188,15 @@ class HostRig : public Rig {
   struct Free {
     void operator()(char* memory) const { operator delete[](memory, kAlignment); }
   };
+
+  static bool has_owed_receipts(const Endpoint& own) {
+    const OwedReceipts& owed = own.state->owed;
+    return std::all_of(owed.debtors, owed.debtors + owed.count, [&](int debtor) {
+      const uint64_t stamp = Stamp::make(own.state->peer(debtor).epoch, owed.signature);
+      char* flag = own.workspaces[own.process] + Mailbox::flag_offset(debtor, stamp, kReceiptFlag);
+      return SystemAtomic::acquire(*reinterpret_cast<uint64_t*>(flag)) == stamp;
+    });
+  }
 
   template <class T>
   T* zeroed(int64_t num_bytes) {

@@ -45,19 +45,18 @@ struct LayerShape {
 
 struct RankLayer {
   // Members with equal `labels` share a domain.
-  RankLayer(Rig& rig, int process, const std::vector<int32_t>& members,
+  RankLayer(Rig& rig, const Endpoint& endpoint, const std::vector<int32_t>& members,
             const std::vector<int32_t>& labels, const LayerShape& shape,
             const std::vector<int32_t>& ids, uint64_t timeout_ns)
       : shape(shape),
-        group(
-            rig.endpoint(process).group(members.data(), labels.data(), members.size(), timeout_ns)),
-        launcher(&rig.launcher(process, group.spans_domains())),
+        group(endpoint.group(members.data(), labels.data(), members.size(), timeout_ns)),
+        launcher(&rig.launcher(endpoint.process, group.spans_domains())),
         expert_ids(rig.upload(ids)) {
     const auto table = [&](int64_t size) {
       return reinterpret_cast<int32_t*>(rig.allocate(4 * size));
     };
     routing = {table(shape.num_entries()),
-               table(int64_t{group.size} * shape.num_entries()),
+               table(int64_t{group.original_size()} * shape.num_entries()),
                table(shape.num_local_experts),
                table(shape.num_local_experts),
                shape.num_tokens,
@@ -65,8 +64,8 @@ struct RankLayer {
                shape.num_local_experts,
                shape.capacity};
     counters = table(2);
-    scratch = rig.allocate(scratch_bytes(
-        {Operation::kPlan, group.size, shape.num_tokens, shape.top_k, shape.num_local_experts, 0}));
+    scratch = rig.allocate(scratch_bytes({Operation::kPlan, group.original_size(), shape.num_tokens,
+                                          shape.top_k, shape.num_local_experts, 0}));
     const auto array = [&](int length, int64_t row_bytes) {
       return Rows{rig.allocate(length * row_bytes), row_bytes};
     };
@@ -81,7 +80,7 @@ struct RankLayer {
 
   void run(Operation operation) const {
     const Context context{*launcher, group, tuning, /*call_site=*/0, scratch};
-    const Planning planning{expert_ids, shape.alignment, counters, counters + 1, {}};
+    const Planning planning{expert_ids, shape.alignment, counters, counters + 1};
     switch (operation) {
       case Operation::kPlan:
         return run_plan(context, {{}, routing, planning});

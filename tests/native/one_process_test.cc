@@ -109,8 +109,8 @@ class Program {
       const Reference& reference = references_.emplace_back(shape, num_ranks, random);
       for (int rank = 0; rank < num_ranks; ++rank) {
         select_gpu(members[rank]);
-        RankLayer layer(rig, members[rank], members, labels, shape, reference.rank(rank).ids,
-                        timeout_ns);
+        RankLayer layer(rig, rig.endpoint(members[rank]), members, labels, shape,
+                        reference.rank(rank).ids, timeout_ns);
         reference.upload(rig, layer);
         layers_.emplace(members[rank], Part{layer, reference});
       }

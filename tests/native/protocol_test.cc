@@ -1,5 +1,6 @@
 // Runs the protocol on a rig and checks its results.
 #include <cstdio>
+#include <map>
 
 #include "tests/native/faults.h"
 
@@ -7,8 +8,7 @@ namespace jax_ep::testing {
 namespace {
 
 constexpr char kUsage[] =
-    "usage: protocol_test random FIRST_SEED NUM_SEEDS [TIMEOUT_S]\n"
-    "       protocol_test schedules FIRST_SEED NUM_SEEDS [TIMEOUT_S]\n"
+    "usage: protocol_test random|schedules|rings FIRST_SEED NUM_SEEDS [TIMEOUT_S]\n"
     "       protocol_test faults [DOMAINS]    a label for each of four ranks, such as 0011\n"
     "       protocol_test kills FIRST_SEED NUM_SEEDS    on the host only\n"
     "       protocol_test setup\n";
@@ -21,8 +21,10 @@ bool run(const std::vector<std::string>& words, std::string& doing) {
       test(seed);
     }
   };
-  if ((doing == "random" || doing == "schedules") && (words.size() == 3 || words.size() == 4)) {
-    const Mode mode = doing == "random" ? Mode::kAnyShape : Mode::kAnySchedule;
+  const std::map<std::string, Mode> modes{
+      {"random", Mode::kAnyShape}, {"schedules", Mode::kAnySchedule}, {"rings", Mode::kRings}};
+  if (modes.count(doing) && (words.size() == 3 || words.size() == 4)) {
+    const Mode mode = modes.at(doing);
     const int timeout_s = words.size() == 4 ? std::stoi(words[3]) : is_gpu_rig() ? 5 : 60;
     for_each_seed([&](int seed) { test_random_layers(mode, seed, timeout_s * kSecondNs); });
   } else if (doing == "kills" && words.size() == 3) {
@@ -33,6 +35,7 @@ bool run(const std::vector<std::string>& words, std::string& doing) {
   } else if (doing == "setup" && words.size() == 1) {
     test_the_handshake_hears_only_what_arrives();
     test_other_domains_are_refused();
+    test_a_tag_is_never_met_twice();
   } else {
     return false;
   }

@@ -17,6 +17,7 @@ inline constexpr uint64_t kSecondNs = 1'000'000'000;
 enum class Mode {
   kAnyShape,     // Up to 8 processes, in one domain or several.
   kAnySchedule,  // Small shapes across domains, up to 64 processes, and every chunk size in turn.
+  kRings,        // So many guests and tokens that a gateway's inboxes hold only some chunks.
 };
 
 inline int pick(std::mt19937& random, std::initializer_list<int> choices) {
@@ -32,6 +33,11 @@ inline LayerShape draw_shape(Mode mode, int num_ranks, std::mt19937& random) {
     shape.top_k = pick(random, {1, 2, 3, 8});
     shape.num_tokens = random() % (num_ranks > 8 ? 7 : 13);
     shape.num_local_experts = pick(random, {1, 2});
+  }
+  if (mode == Mode::kRings) {
+    shape.top_k = 8;
+    shape.num_tokens = 70 + random() % 130;
+    shape.num_local_experts = 1;
   }
   shape.alignment = pick(random, {1, 1, 3, 8});
   const int worst_case =
@@ -51,7 +57,7 @@ inline LayerShape draw_shape(Mode mode, int num_ranks, std::mt19937& random) {
   shape.encoding = static_cast<Encoding>(pick(random, {0, 0, 0, 1, 2, 3}));
   shape.extra_bytes =
       pick(random, {0, 0, 1, 12, is_gpu_rig() && shape.capacity <= 4000 ? 528 : 32});
-  shape.combines_directly = random() % 2;
+  shape.combines_directly = mode != Mode::kRings && random() % 2;
   return shape;
 }
 
@@ -61,11 +67,25 @@ struct Exchange {
   Reference reference;
   Tuning tuning;
   std::vector<Operation> order;
+  std::set<int> lost;  // Processes, which sit this exchange out.
+
+  // As the first survivor sees it.
+  Group group(int num_processes) const {
+    const int first = *std::find_if(members.begin(), members.end(),
+                                    [&](int member) { return !lost.count(member); });
+    char anywhere;
+    const Endpoint endpoint{first, std::vector(num_processes, &anywhere), 0, {}, {}, {}, lost};
+    return endpoint.group(members.data(), labels.data(), members.size(), 0);
+  }
 };
 
 // Even, or of any sizes and in any order.
 inline std::vector<int32_t> draw_domains(Mode mode, int num_processes, std::mt19937& random) {
   std::vector<int32_t> labels(num_processes);
+  if (mode == Mode::kRings) {
+    labels[random() % num_processes] = 1;
+    return labels;
+  }
   if (num_processes == 1 || (mode == Mode::kAnyShape && random() % 2)) return labels;
   const int domain_size = 1 + random() % std::min(num_processes - 1, 8);
   const bool is_even = random() % 2;
@@ -83,7 +103,8 @@ inline void draw_round(Mode mode, const std::vector<int32_t>& labels, std::mt199
   std::iota(processes.begin(), processes.end(), 0);
   std::shuffle(processes.begin(), processes.end(), random);
   while (!processes.empty()) {
-    const int size = random() % 3 ? processes.size() : 1 + random() % processes.size();
+    const int size =
+        mode == Mode::kRings || random() % 3 ? processes.size() : 1 + random() % processes.size();
     const std::vector<int32_t> members(processes.end() - size, processes.end());
     processes.resize(processes.size() - size);
     std::vector<int32_t> their_labels;
@@ -105,8 +126,15 @@ inline void draw_round(Mode mode, const std::vector<int32_t>& labels, std::mt199
       tuning.num_sms = 1 + random() % (num_processes > 8 ? 2 : 3);
       tuning.chunk_tokens = 1 + random() % (shape.num_tokens + 1);
     }
-    exchanges.push_back(
-        {members, their_labels, shape, Reference(shape, size, random), tuning, order});
+    std::set<int> lost, lost_ranks;
+    for (int count = random() % 4 ? 0 : 1 + random() % 2; count > 0; --count) {
+      const int rank = random() % size;
+      if (static_cast<int>(lost.size()) + 1 == size) break;
+      lost_ranks.insert(rank);
+      lost.insert(members[rank]);
+    }
+    const Reference reference(shape, size, random, lost_ranks);
+    exchanges.push_back({members, their_labels, shape, reference, tuning, order, lost});
   }
 }
 
@@ -115,15 +143,15 @@ inline int64_t smallest_workspace(const std::vector<Exchange>& exchanges, int nu
   int64_t num_bytes = staging_offset(num_processes);
   for (const Exchange& exchange : exchanges) {
     const LayerShape& layer = exchange.shape;
-    const int size = exchange.members.size();
+    const Group group = exchange.group(num_processes);
     for (Operation operation : exchange.order) {
       const Shape shape{operation,
-                        size,
+                        group.size,
                         layer.num_tokens,
                         layer.top_k,
                         layer.num_local_experts,
                         layer.wire_bytes(operation),
-                        Domains(exchange.labels.data(), size).spread(),
+                        group.domains.spread(),
                         layer.is_direct(operation)};
       num_bytes = std::max(num_bytes, least_workspace_bytes(shape, num_processes));
     }
@@ -134,22 +162,23 @@ inline int64_t smallest_workspace(const std::vector<Exchange>& exchanges, int nu
 // One row for each token and far target, from its home in a dispatch and to it in a combine.
 inline void count_row_bytes(const Exchange& exchange, std::vector<uint64_t>& by_process) {
   const LayerShape& shape = exchange.shape;
-  const int size = exchange.members.size();
-  const Domains domains(exchange.labels.data(), size);
+  const Group group = exchange.group(by_process.size());
+  const Domains& domains = group.domains;
+  const int size = group.size;
   for (Operation operation : exchange.order) {
     for (int home = 0; home < size; ++home) {
       for (int token = 0; token < shape.num_tokens; ++token) {
         std::set<int> targets;
         for (int k = 0; k < shape.top_k; ++k) {
-          const int id = exchange.reference.rank(home).ids[token * shape.top_k + k];
-          const int owner = id / shape.num_local_experts;
-          if (id < 0 || owner >= size || domains.of(owner) == domains.of(home)) continue;
+          const int id = exchange.reference.rank(group.original(home)).ids[token * shape.top_k + k];
+          const int owner = id < 0 ? kUnrouted : group.current(id / shape.num_local_experts);
+          if (!group.is_rank(owner) || domains.of(owner) == domains.of(home)) continue;
           targets.insert(shape.is_direct(operation) ? owner
                                                     : domains.gateway(domains.of(owner), home));
         }
         for (int target : targets) {
           const int sender = operation == Operation::kCombine ? target : home;
-          by_process[exchange.members[sender]] += shape.wire_bytes(operation);
+          by_process[group.processes[sender]] += shape.wire_bytes(operation);
         }
       }
     }
@@ -158,6 +187,7 @@ inline void count_row_bytes(const Exchange& exchange, std::vector<uint64_t>& by_
 
 inline int draw_num_processes(Mode mode, unsigned seed, std::mt19937& random) {
   if (mode == Mode::kAnyShape) return pick(random, {1, 2, 2, 3, 4, 5, 8});
+  if (mode == Mode::kRings) return 8;
   const int many = seed % 200 == 199 ? 64 : 9 + random() % 24;
   if (seed % 50 != 49) return pick(random, {2, 3, 4, 4, 5, 6, 8});
   return is_gpu_rig() ? kMaxGpuRigProcesses : many;
@@ -171,7 +201,8 @@ inline void test_random_layers(Mode mode, unsigned seed, uint64_t timeout_ns) {
   for (int round = 0; round < (mode == Mode::kAnyShape ? 4 : 2); ++round) {
     draw_round(mode, labels, random, exchanges);
   }
-  const auto rig = make_rig(num_processes, smallest_workspace(exchanges, num_processes), seed);
+  const int64_t least_bytes = smallest_workspace(exchanges, num_processes);
+  const auto rig = make_rig(num_processes, (mode == Mode::kRings ? 4 : 1) * least_bytes, seed);
 
   std::vector<std::vector<std::pair<const Exchange*, RankLayer>>> programs(num_processes);
   std::vector<uint64_t> row_bytes(num_processes);
@@ -179,7 +210,10 @@ inline void test_random_layers(Mode mode, unsigned seed, uint64_t timeout_ns) {
     count_row_bytes(exchange, row_bytes);
     for (size_t rank = 0; rank < exchange.members.size(); ++rank) {
       const int process = exchange.members[rank];
-      RankLayer layer(*rig, process, exchange.members, exchange.labels, exchange.shape,
+      if (exchange.lost.count(process)) continue;
+      Endpoint endpoint = rig->endpoint(process);
+      endpoint.lost = exchange.lost;
+      RankLayer layer(*rig, endpoint, exchange.members, exchange.labels, exchange.shape,
                       exchange.reference.rank(rank).ids, timeout_ns);
       layer.tuning = exchange.tuning;
       exchange.reference.upload(*rig, layer);
@@ -205,7 +239,7 @@ inline void test_random_layers(Mode mode, unsigned seed, uint64_t timeout_ns) {
     expect_equal(rig->download(&endpoint.state->stats.traffic.num_row_bytes, 1),
                  {row_bytes[process]}, "the payload between domains");
   }
-  expect(rig->is_quiet(), "a message outlived its operation");
+  expect(rig->is_quiet(/*but_for_receipts=*/true), "a message outlived its operation");
 }
 
 }  // namespace jax_ep::testing

@@ -6,6 +6,7 @@
 #include <cstring>
 #include <functional>
 #include <random>
+#include <set>
 #include <stdexcept>
 #include <string>
 
@@ -39,18 +40,28 @@ class Reference {
     int64_t num_used_rows = 0;
   };
 
-  Reference(const LayerShape& shape, int num_ranks, std::mt19937& random)
+  Reference(const LayerShape& shape, int num_ranks, std::mt19937& random,
+            const std::set<int>& lost_ranks = {})
       : shape_(shape), result_bytes_(shape.result_bytes()), ranks_(num_ranks) {
     const int num_experts = num_ranks * shape.num_local_experts;
     const int num_popular = random() % 3 == 0 ? 1 + random() % num_experts : num_experts;
     for (Rank& rank : ranks_) draw_inputs(rank, num_experts, num_popular, random);
-    for (int expert = 0; expert < num_experts; ++expert) serve(expert);
+    for (int lost : lost_ranks) ranks_[lost].ids.assign(shape.num_entries(), -1);
+    for (int expert = 0; expert < num_experts; ++expert) {
+      if (!lost_ranks.count(expert / shape.num_local_experts)) {
+        serve(expert);
+        continue;
+      }
+      for (Rank& home : ranks_) {
+        home.counters[1] += std::count(home.ids.begin(), home.ids.end(), expert);
+      }
+    }
   }
 
   const Rank& rank(int index) const { return ranks_[index]; }
 
   void upload(Rig& rig, const RankLayer& layer) const {
-    const Rank& rank = ranks_[layer.group.rank];
+    const Rank& rank = ranks_[layer.group.original(layer.group.rank)];
     const std::vector<char> tokens = encode(rank.tokens, shape_.type);
     const std::vector<char> rows = encode(rank.rows, shape_.type);
     rig.copy(layer.tokens.base, tokens.data(), tokens.size());
@@ -60,7 +71,7 @@ class Reference {
   }
 
   void verify(Rig& rig, const RankLayer& layer) const {
-    const Rank& rank = ranks_[layer.group.rank];
+    const Rank& rank = ranks_[layer.group.original(layer.group.rank)];
     const auto compare = [&](const auto* actual, const auto& wanted, const char* what) {
       expect_equal(rig.download(actual, wanted.size()), wanted, what);
     };

@@ -27,12 +27,17 @@ class Rig {
   // Waits for the process's launches.
   virtual void finish(int process) = 0;
   virtual void close(int process) = 0;
-  // Between two operations of the process, which then has its staging area to itself.
+  // Between two operations of the process, if it then has its staging area to itself.
   virtual void spoil_staging(int) {}
   // On the host alone: the process stops dead after so many steps, and its messages are lost.
   virtual void kill_after(int, int) { throw std::logic_error("this rig cannot kill a process"); }
+  // On the host alone: from now on, all workers of a launch draw their first items before any goes
+  // on, and a worker that sends a message passes its flag to the function.
+  virtual void observe(std::function<void(const char*)>) {
+    throw std::logic_error("this rig cannot be observed");
+  }
   // Whether every message between domains has landed.
-  virtual bool is_quiet() { return true; }
+  virtual bool is_quiet(bool /*but_for_receipts*/) { return true; }
 
   // Returns a function that does what `launches()` would on this process, at less cost to the host.
   virtual std::function<void()> record(int, std::function<void()> launches) { return launches; }

@@ -159,8 +159,7 @@ constexpr auto kPlanning =
   const RoutingTables routing =
       routing_of(*owners, *entry_rows, *group_sizes, *expert_counts, attributes.capacity);
   const Planning planning{expert_ids.typed_data(), static_cast<int>(attributes.alignment),
-                          num_dropped->typed_data(), num_invalid->typed_data(),
-                          /*scratch=*/nullptr};
+                          num_dropped->typed_data(), num_invalid->typed_data()};
   return launch(stream, device, attributes, *scratch, [&](const Context& context) {
     kOperation({context, attributes, routing, planning}, operands...);
   });

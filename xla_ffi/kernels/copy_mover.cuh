@@ -53,21 +53,32 @@ class CopyMover {
     }
   }
 
-  __device__ void copy(const Batch& batch, const View& view) {
-    const int alignment = view.alignment();
-    if constexpr (kHasRing) {
-      if (RingReader::suits(view.num_bytes, alignment)) {
-        // One lane does it all: others could fall a whole phase behind on the ring's barriers.
-        if (is_first_lane()) copy_through_ring(batch, view);
-        return Warp::sync();
+  // Narrow arrays, such as scales, are copied while the first loads of the wide one before them are
+  // in flight. So both cost one round trip.
+  template <class ViewOf>
+  __device__ void copy(const Batch& batch, int num_arrays, ViewOf view_of) {
+#pragma unroll 1
+    for (int index = 0; index < num_arrays;) {
+      const View first = view_of(index);
+      const bool is_wide = suits_ring(first);
+      const Tiling tiling(first.num_bytes, RingReader::kStageBytes, 128);
+      Tokens tokens(batch, first, tiling, {});
+      // One lane works the ring: others could fall a whole phase behind on its barriers.
+      if constexpr (kHasRing) {
+        if (is_wide && is_first_lane()) {
+          ptx::wait_for_stores_to_read<0>();  // The previous batch has left the ring.
+          reader_.start(tokens);
+        }
+        Warp::sync();
       }
-    }
-    if (alignment == 16) {
-      copy_by_lanes<uint4>(batch, view);
-    } else if (alignment >= 4) {
-      copy_by_lanes<uint32_t>(batch, view);
-    } else {
-      copy_by_lanes<uint8_t>(batch, view);
+#pragma unroll 1
+      for (index += is_wide; index < num_arrays && !suits_ring(view_of(index)); ++index) {
+        copy_narrow(batch, view_of(index));
+      }
+      if constexpr (kHasRing) {
+        if (is_wide && is_first_lane()) drain_ring(batch, first, tiling, tokens);
+        Warp::sync();
+      }
     }
   }
 
@@ -78,7 +89,7 @@ class CopyMover {
 
   __device__ void restore(const Batch& batch, const View& view, const View& scales, Wire wire) {
     if constexpr (kHasRing) {
-      if (RingReader::suits(view.num_bytes, view.alignment())) {
+      if (suits_ring(view)) {
         return fp8::with_element(wire.type, [&](auto element) {
           restore_through_ring<decltype(element)>(batch, view, scales);
         });
@@ -96,13 +107,26 @@ class CopyMover {
     __device__ const char* operator[](RowRef) const { return nullptr; }
   };
 
-  __device__ void copy_through_ring(const Batch& batch, const View& view) {
+  using Tokens = TileSequence</*kReadsToken=*/true, NoRefs>;
+
+  static __device__ bool suits_ring(const View& view) {
+    return kHasRing && RingReader::suits(view.num_bytes, view.alignment());
+  }
+
+  static __device__ void copy_narrow(const Batch& batch, const View& view) {
+    const int alignment = view.alignment();
+    if (alignment == 16) {
+      copy_by_lanes<uint4>(batch, view);
+    } else if (alignment >= 4) {
+      copy_by_lanes<uint32_t>(batch, view);
+    } else {
+      copy_by_lanes<uint8_t>(batch, view);
+    }
+  }
+
+  __device__ void drain_ring(const Batch& batch, const View& view, Tiling tiling, Tokens& tokens) {
     // Stages that stores may still be reading; the rest are being loaded.
     constexpr int kNumDraining = Reader::kNumStages / 3;
-    const Tiling tiling(view.num_bytes, Reader::kStageBytes, 128);
-    TileSequence</*kReadsToken=*/true, NoRefs> tokens(batch, view, tiling, {});
-    ptx::wait_for_stores_to_read<0>();  // The previous batch has left the ring.
-    reader_.start(tokens);
     int num_taken = 0;
     for (int run = 0; run < batch.num_runs; ++run) {
       const Span refs = batch.run(run);
@@ -131,7 +155,7 @@ class CopyMover {
     constexpr int kStepChannels = Warp::kLanes * sizeof(Packed), kNumSteps = 4;
     static_assert(Reader::kStageBytes == Warp::kLanes * kFp8GroupChannels);
     const Tiling tiling(view.num_bytes, Reader::kStageBytes, kFp8GroupChannels);
-    TileSequence</*kReadsToken=*/true, NoRefs> tokens(batch, view, tiling, {});
+    Tokens tokens(batch, view, tiling, {});
     reader_.start(tokens);
     // Each lane has the scale of one group of a tile.
     const auto load_scale = [&](int run, int offset) {

@@ -14,7 +14,7 @@ __global__ void __launch_bounds__(Reader::kNumWarps* Warp::kLanes, 1)
     auto& storage = storages[warp_in_block()];
     CopyMover<Reader> mover(storage.reader);
     Worker worker = start_worker(args.call);
-    int32_t* table = tables + warp_in_block() * plan_staging(args).num_columns;
+    int32_t* table = tables + warp_in_block() * args.routing.num_local_experts;
     LowLatencyDispatcher(args, worker, mover, storage.batch, table).run();
   } else {
     __trap();
@@ -24,7 +24,7 @@ __global__ void __launch_bounds__(Reader::kNumWarps* Warp::kLanes, 1)
 template <class Reader>
 void launch_low_latency(const LowLatencyArgs& args, int num_sms, cudaStream_t stream) {
   const int bytes_per_warp =
-      sizeof(WarpStorage<Reader>) + plan_staging(args).num_columns * sizeof(int32_t);
+      sizeof(WarpStorage<Reader>) + args.routing.num_local_experts * sizeof(int32_t);
   launch(low_latency_kernel<Reader>, args, num_sms,
          lesser(warps_for<Reader>(args.pass), warps_that_fit(bytes_per_warp)), bytes_per_warp,
          stream);

@@ -2,7 +2,7 @@
 // them. A batch says which rows; a view says in which arrays. A mover has some of these methods,
 // which all lanes call together:
 //
-//   copy(batch, view)                    each ref's row = its token
+//   copy(batch, count, view_of)          each ref's row = its token, in each `view_of(index)`
 //   reduce(batch, view)                  each token = the sum of weight * row over its refs
 //   scale(batch, view, dots)             each ref's row = weight * its token; and the dot products
 //   quantize(batch, view, scales, wire)  each ref's row and scales = its token in FP8

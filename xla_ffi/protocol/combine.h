@@ -4,12 +4,14 @@
 // rounded like the others, so that a token's bits do not depend on which rank is its home.
 //
 // For a far home, its gateway keeps the inbox, adds up in the same way, and puts one parcel of sums
-// home for each chunk. When rows go directly, each rank puts its own partial sums home instead.
+// home for each chunk. That inbox may hold only a few chunks, since it has room for any routing and
+// is mostly empty. When rows go directly, each rank puts its own partial sums home instead.
 #pragma once
 
 #include "xla_ffi/protocol/peer_sync.h"
 #include "xla_ffi/protocol/staging.h"
 #include "xla_ffi/protocol/tables.h"
+#include "xla_ffi/protocol/tagged_words.h"
 
 namespace jax_ep {
 
@@ -49,13 +51,14 @@ class Combiner {
         staging_(args.call, args.pass),
         worker_(worker),
         sync_(worker),
+        words_(worker, pass_.tokens.begin * routing_.top_k),
         mover_(mover),
         batch_(batch) {}
 
   JAX_EP_WORKER void run() {
     const bool spans = group_.spans_domains();
-    if (spans) sync_.greet();
-    if (group_.size > 1) stage_tables();
+    sync_.greet_unless_staging();
+    if (group_.size > 1) share_tables();
     const Schedule<3> schedule(pass_,
                                {{num_neighbours() * inboxes_per_rank() * pass_.num_parts},
                                 {route().num_far_homes(), spans},
@@ -66,14 +69,12 @@ class Combiner {
       if (sum.home != Worker::kNobody) add_up(sum);
     });
     // Within one domain a peer's chunk flags, taken together, already say what a receipt would.
-    if (spans) {
-      sync_.send_receipts(num_done, schedule.num_items());
-      sync_.collect_receipts();
-    }
-    worker_.leave([&] {
+    if (spans) sync_.send_receipts(num_done, schedule.num_items());
+    const auto poison = [&] {
       if (pass_.tokens.end < routing_.num_tokens) return;  // The last pass will fail too.
       fill_bytes(args_.tokens, routing_.num_tokens * args_.row_bytes, kPoisonByte);
-    });
+    };
+    worker_.leave(poison, /*is_void=*/is_outdated(group_, routing_));
   }
 
  private:
@@ -100,24 +101,51 @@ class Combiner {
     return route().uses_gateways() ? 1 + ceil_div(group_.num_far(), group_.num_near()) : 1;
   }
 
-  JAX_EP_WORKER void stage_tables() {
+  JAX_EP_WORKER void share_tables() {
     const bool spans = group_.spans_domains(), is_weighted = args_.weights != nullptr;
     const Span all = pass_.tokens.times(routing_.top_k);
-    const int num_items = spans         ? pass_.num_chunks()
-                          : is_weighted ? num_table_parts(all.size())
-                                        : 1;
+    // Without weights there is nothing to share within a domain, which counts as pushing it.
+    const int num_items = spans ? pass_.num_chunks() : is_weighted * num_table_parts(all.size());
     const int num_done = worker_.share(num_items, [&](int index) {
       if (spans) {
-        const auto owner_of = [&](int entry) { return routing_.owners[entry]; };
+        const auto owner_of = [&](int entry) { return group_.current(routing_.owners[entry]); };
         staging_.manifest(group_.rank).write(index, owner_of, batch_.parcel_sizes);
       }
       if (!is_weighted) return;
       const Span part = all.part(index, num_items);
-      copy_floats(staging_.weights(group_.rank, part.begin), args_.weights + part.begin,
-                  part.size());
+      if (pushes_weights()) return words_.send(args_.weights, part);
+      copy_table(staging_.weights(group_.rank, part.begin), args_.weights + part.begin,
+                 part.size());
     });
+    if (pushes_weights()) return;
     sync_.publish(Phase::kStageTables, num_done, num_items);
     sync_.forward_tables([&] { return worker_.await_phase(Phase::kStageTables, num_items); });
+  }
+
+  JAX_EP_WORKER bool pushes_weights() const {
+    return !group_.spans_domains() && args_.call.pushes_tables;
+  }
+
+  [[nodiscard]] JAX_EP_WORKER bool await_pushed_weights(const Sum& sum) const {
+    return !pushes_weights() || args_.weights == nullptr ||
+           words_.await(sum.home, sum.tokens.times(routing_.top_k));
+  }
+
+  // A guest's inbox is a ring of chunks. Pairs with `free_inbox`: the gateway has read what was
+  // here.
+  [[nodiscard]] JAX_EP_WORKER bool await_free_inbox(const Sum& sum) {
+    const int earlier = sum.chunk - pass_.num_guest_chunks;
+    if (group_.is_near(sum.home) || earlier < 0) return true;
+    return worker_.await(group_.staging_rank(sum.home), freed_flag(sum.home, earlier));
+  }
+
+  JAX_EP_WORKER void free_inbox(const Sum& sum) const {
+    if (sum.chunk + pass_.num_guest_chunks >= pass_.num_chunks()) return;
+    worker_.signal_near(freed_flag(sum.home, sum.chunk), /*and_self=*/false);
+  }
+
+  JAX_EP_WORKER int freed_flag(int guest, int chunk) const {
+    return pass_.flag(chunk, pass_.flags_per_chunk - 1 - group_.guest_index(guest));
   }
 
   JAX_EP_WORKER Sum describe(Stage stage, int chunk, int index) const {
@@ -155,6 +183,7 @@ class Combiner {
     // This also says that every rank's previous operation has left its staging area.
     const bool reads_tables = sum.stage == Stage::kPush || group_.spans_domains();
     if (reads_tables && !sync_.await_tables()) return;
+    if (sum.stage == Stage::kPush && !(await_pushed_weights(sum) && await_free_inbox(sum))) return;
     JAX_EP_ROLLED
     for (Terms terms = Terms::kRows;; terms = Terms::kPartialSums) {
       // The first batch needs only tables, so it is put together before the wait.
@@ -179,7 +208,9 @@ class Combiner {
       if (terms == last_terms(sum)) break;
     }
     if (sum.stage == Stage::kPush) worker_.signal(group_.staging_rank(sum.home), sum.flag);
-    if (sends(sum)) send_parcel(sum.home, sum.chunk);
+    if (!sends(sum)) return;
+    free_inbox(sum);
+    send_parcel(sum.home, sum.chunk);
   }
 
   JAX_EP_WORKER Terms last_terms(const Sum& sum) const {
@@ -227,10 +258,11 @@ class Combiner {
     const int entry = token * routing_.top_k + k;
     float weight = 1;
     if (args_.weights != nullptr) {
-      weight =
-          sum.stage == Stage::kFinish ? args_.weights[entry] : *staging_.weights(sum.home, entry);
+      weight = sum.stage == Stage::kFinish ? args_.weights[entry]
+               : pushes_weights()          ? words_.read<float>(sum.home, entry)
+                                           : *staging_.weights(sum.home, entry);
     }
-    const int32_t row = routing_.entry_rows_of(sum.home)[entry];
+    const int32_t row = routing_.entry_rows_of(group_.original(sum.home))[entry];
     if (routing_.is_row(row)) return RowRef::to_row(row, weight);
     // A partial sum is expected even of dropped entries, and a lone rank's is the result.
     return row != kUnrouted || group_.size == 1 ? RowRef::zero() : RowRef::absent();
@@ -242,10 +274,10 @@ class Combiner {
     const auto owner_before = [&](int distance) -> int {
       return sends(sum) ? marks[-distance].owner : routing_.owners[entry - distance];
     };
-    const int owner = owner_before(0);
+    const int named = owner_before(0), owner = sends(sum) ? named : group_.current(named);
     bool is_first = group_.is_rank(owner) && group_.is_near(owner);
     JAX_EP_ROLLED
-    for (int distance = 1; distance <= k; ++distance) is_first &= owner_before(distance) != owner;
+    for (int distance = 1; distance <= k; ++distance) is_first &= owner_before(distance) != named;
     if (is_first) {
       return owner == group_.rank ? RowRef::to_row(token_row_of(sum, token, k), 1)
                                   : RowRef::to_staged(inbox_row(home, owner, token, k));
@@ -260,6 +292,10 @@ class Combiner {
 
   // Where `sender` puts its partial sum. `k` is the token's first entry that `sender` serves.
   JAX_EP_WORKER int inbox_row(int home, int sender, int token, int k) const {
+    if (!group_.is_near(home)) {
+      const int ring_tokens = pass_.num_guest_chunks * pass_.chunk_tokens;
+      token = pass_.tokens.begin + (token - pass_.tokens.begin) % ring_tokens;
+    }
     if (!args_.call.layout.has_slot_per_neighbour) return staging_.box_row(token, k);
     const int index = group_.near_index(sender);
     return staging_.box_row(token, index - (index > group_.near_index(group_.staging_rank(home))));
@@ -272,6 +308,7 @@ class Combiner {
   const RowStaging staging_;
   Worker& worker_;
   PeerSync sync_;
+  const TaggedWords words_;
   Mover& mover_;
   Batch& batch_;
 };

@@ -64,7 +64,7 @@ class Dispatcher {
   JAX_EP_WORKER void run() {
     const bool spans = group_.spans_domains();
     sync_.greet();
-    stage_tables([&](int entry) { return routing_.owners[entry]; });
+    stage_tables([&](int entry) { return group_.current(routing_.owners[entry]); });
     sync_.forward_tables([&] { return await_own_tables(); });
 
     const DispatchSchedule schedule(pass_, {{pass_.num_parts},
@@ -81,6 +81,7 @@ class Dispatcher {
 
     const bool is_last_pass = pass_.tokens.end == routing_.num_tokens;
     if (is_last_pass) clear_unused_rows([] { return true; });
+    clear_lost_rows();
     const Span entries = pass_.tokens.times(routing_.top_k);
     const int num_parts = args_.dots == nullptr ? 1 : num_table_parts(entries.size());
     worker_.share(group_.size > 1 ? num_parts : 0, [&](int part) {
@@ -88,9 +89,10 @@ class Dispatcher {
       collect_dots(entries.part(part, num_parts));
     });
     // A pass that fails makes all later ones fail.
-    worker_.leave([&] {
+    const auto poison_last = [&] {
       if (is_last_pass) poison();
-    });
+    };
+    worker_.leave(poison_last, kDirection == Direction::kGradient && is_outdated(group_, routing_));
   }
 
   // The steps follow, for low_latency.h to arrange in its own way.
@@ -129,7 +131,7 @@ class Dispatcher {
     if constexpr (kDirection == Direction::kGradient) {
       weight = home == group_.rank ? args_.weights[entry] : *staging_.weights(home, entry);
     }
-    const int32_t row = routing_.entry_rows_of(home)[entry];
+    const int32_t row = routing_.entry_rows_of(group_.original(home))[entry];
     return routing_.is_row(row) ? RowRef::to_row(row, weight) : RowRef::absent();
   }
 
@@ -215,7 +217,9 @@ class Dispatcher {
       if (has_peers && !group_.spans_domains()) stage_weights(tokens);
       clear_dots(home, tokens);
     }
-    const auto is_pulled = [&](int entry) { return group_.is_neighbour(routing_.owners[entry]); };
+    const auto is_pulled = [&](int entry) {
+      return group_.is_neighbour(group_.current(routing_.owners[entry]));
+    };
     move(home, chunk, tokens, /*is_pull=*/!stages, [&](int token, int k) {
       const RowRef ref = ref_to_row(home, token, k);
       return stages && has_peers && !ref.exists() ? ref_to_staging(chunk, token, k, is_pulled)
@@ -251,17 +255,15 @@ class Dispatcher {
     } else if (args_.wire.encoding == Encoding::kThroughFp8) {
       mover_.restore(batch_, view(0), view(1), args_.wire);
     } else {
-      // Scales come last, and would be slow to load behind their values' stores.
-      JAX_EP_ROLLED
-      for (int index = args_.num_arrays - 1; index >= 0; --index) mover_.copy(batch_, view(index));
+      mover_.copy(batch_, args_.num_arrays, view);
     }
   }
 
   JAX_EP_WORKER void stage_weights(Span tokens) const {
     if constexpr (kDirection == Direction::kGradient) {
       const Span entries = tokens.times(routing_.top_k);
-      copy_floats(staging_.weights(group_.rank, entries.begin), args_.weights + entries.begin,
-                  entries.size());
+      copy_table(staging_.weights(group_.rank, entries.begin), args_.weights + entries.begin,
+                 entries.size());
     }
   }
 
@@ -284,8 +286,8 @@ class Dispatcher {
   // ourselves.
   JAX_EP_WORKER void collect_dots(Span entries) const {
     if (!group_.spans_domains()) {
-      return copy_floats(args_.dots + entries.begin, dots_of(group_.rank, entries.begin),
-                         entries.size());
+      return copy_table(args_.dots + entries.begin, dots_of(group_.rank, entries.begin),
+                        entries.size());
     }
     for (int entry = entries.begin + Warp::lane(); entry < entries.end; entry += Warp::kLanes) {
       const int owner = staging_.manifest(group_.rank)[entry].owner;
@@ -293,6 +295,18 @@ class Dispatcher {
           *(group_.is_near(owner) ? staging_.dots(group_.rank, entry)
                                   : staging_.returned_dots(group_.domains.of(owner), entry));
     }
+  }
+
+  // Tables that `plan` has not made since a rank was lost may still give rows to its tokens.
+  JAX_EP_WORKER void clear_lost_rows() {
+    const Span entries = pass_.tokens.times(routing_.top_k);
+    worker_.share(group_.num_lost, [&](int index) {
+      const int32_t* rows = routing_.entry_rows_of(group_.lost[index]);
+      JAX_EP_ROLLED
+      for (int entry = entries.begin; entry < entries.end && rows[entry] != kLost; ++entry) {
+        if (routing_.is_row(rows[entry])) fill_rows({rows[entry], rows[entry] + 1}, 0);
+      }
+    });
   }
 
   JAX_EP_WORKER void fill_rows(Span span, uint8_t value) const {

@@ -2,6 +2,7 @@
 // process drives several GPUs, each of them counts as a process.
 #pragma once
 
+#include <set>
 #include <stdexcept>
 #include <string>
 #include <vector>
@@ -17,6 +18,7 @@ struct Endpoint {
   RankState* state;
   Report* report;
   void* network_context = nullptr;
+  std::set<int> lost = {};  // Processes that its groups go on without.
 
   network::Port port() const { return {workspaces[process], network_context}; }
 
@@ -36,19 +38,25 @@ struct Endpoint {
     if (size > kMaxRanks || num_processes > kMaxProcesses) {
       throw std::invalid_argument("the expert group or the job has too many processes");
     }
-    Group group{-1, size, num_processes, num_workspace_bytes, timeout_ns, state, report, port()};
-    group.domains = Domains(labels, size);
+    Group group{-1, 0, num_processes, num_workspace_bytes, timeout_ns, state, report, port()};
+    int32_t living_labels[kMaxRanks];
     for (int rank = 0; rank < size; ++rank) {
       if (members[rank] < 0 || members[rank] >= num_processes) throw unreachable(members[rank]);
-      if (members[rank] == process) group.rank = rank;
-      group.processes[rank] = members[rank];
+      if (lost.count(members[rank])) {
+        group.lost[group.num_lost++] = rank;
+        continue;
+      }
+      if (members[rank] == process) group.rank = group.size;
+      living_labels[group.size] = labels[rank];
+      group.processes[group.size++] = members[rank];
     }
+    group.domains = Domains(living_labels, group.size);
     if (group.rank < 0) throw std::invalid_argument("this GPU is not in the expert group");
     if (group.num_near() > kMaxDomainRanks) {
       throw std::invalid_argument("the expert group has too many ranks in one NVLink domain");
     }
     for (int index = 0; index < group.num_near(); ++index) {
-      const int member = members[group.near(index)];
+      const int member = group.processes[group.near(index)];
       if (workspaces[member] == nullptr) throw unreachable(member);
       group.workspaces[index] = workspaces[member];
     }

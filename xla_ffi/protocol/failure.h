@@ -64,6 +64,7 @@ class FailureReporter {
     report_.peer = report_.blamed_process = -1;
     for (int rank = 0; rank < group_.size; ++rank) {
       report_.processes[rank] = group_.processes[rank];
+      report_.original_ranks[rank] = group_.original(rank);
       report_.missing[rank] = false;
     }
   }
@@ -146,7 +147,10 @@ class FailureReporter {
       if (elapsed >= roll_call_ns && find_missing()) return Failure::kMissing;
       pause();
     }
-    return find_missing() ? Failure::kMissing : Failure::kPeerGaveUp;
+    if (find_missing()) return Failure::kMissing;
+    const int debtor = RankAtomic::peek(call_.counters->awaited_debtor);
+    report_.blamed_process = debtor - 1;
+    return Failure::kPeerGaveUp;
   }
 
   const Call& call_;

@@ -22,6 +22,25 @@ struct Group {
   uint16_t processes[kMaxRanks] = {};
   char* workspaces[kMaxDomainRanks] = {};  // By `near_index`.
   Domains domains = {};
+  // A group that has lost ranks numbers the others afresh. These are the original numbers, in
+  // order.
+  int num_lost = 0;
+  uint8_t lost[kMaxRanks] = {};
+
+  JAX_EP_SHARED int original_size() const { return size + num_lost; }
+  JAX_EP_SHARED int original(int other) const {
+    JAX_EP_ROLLED
+    for (int i = 0; i < num_lost; ++i) other += lost[i] <= other;
+    return other;
+  }
+  // The inverse, or kUnrouted for a lost rank. A negative number stays as it is.
+  JAX_EP_SHARED int current(int other) const {
+    JAX_EP_ROLLED
+    for (int i = num_lost - 1; i >= 0; --i) {
+      other = lost[i] == other ? kUnrouted : other - (lost[i] < other);
+    }
+    return other;
+  }
 
   JAX_EP_SHARED bool spans_domains() const {
 #ifdef __CUDA_ARCH__
@@ -71,6 +90,9 @@ struct Group {
     return is_near(home) ? home : domains.gateway(domain(), home);
   }
   JAX_EP_SHARED int guest_index(int home) const { return domains.guest_index(domain(), home); }
+  JAX_EP_SHARED bool is_gateway_or_guest(int far) const {
+    return staging_rank(far) == rank || domains.gateway(domains.of(far), rank) == far;
+  }
 
   JAX_EP_SHARED PeerState& peer_state(int other) const { return state->peer(processes[other]); }
 
@@ -110,8 +132,20 @@ struct Call {
   uint64_t launch_id;  // Differs between launches that are live together. Below kContested.
   uint32_t signature;
   int num_tokens, top_k;
-  int64_t row_bytes;  // In the staging area.
+  int64_t row_bytes;   // In the staging area.
+  bool pushes_tables;  // Expert ids or combine's weights go as tagged words, and are not staged.
 };
+
+// Whether the plan was made before the group's latest loss. If so, it is on every rank, and on some
+// it may have failed.
+JAX_EP_WORKER bool is_outdated(const Group& group, const RoutingTables& routing) {
+  bool has_unmarked = false;
+  JAX_EP_ROLLED
+  for (int i = 0; i < group.num_lost && routing.num_entries() > 0; ++i) {
+    has_unmarked |= routing.entry_rows_of(group.lost[i])[0] != kLost;
+  }
+  return has_unmarked;
+}
 
 // Where this domain finds `home`'s tables and box.
 JAX_EP_ROUTED char* area_of(const Call& call, int home) {

@@ -16,6 +16,7 @@ inline constexpr int kMaxEntries = 1 << 30;  // Leaves headroom in int for strid
 inline constexpr int64_t kMaxRowBytes = 16 << 20;
 inline constexpr int kMaxArrays = 8;         // In one dispatch.
 inline constexpr int kMaxChunkFlags = 2048;  // Per launch; longer inputs take several.
+inline constexpr int kMaxChunkWords = 2304;  // Those flags and any tagged words, together.
 inline constexpr int64_t kStagingAlignment = 1024;
 
 enum class Operation : uint32_t { kPlan, kDispatch, kCombine, kCombineGrad, kLowLatencyDispatch };
@@ -38,9 +39,10 @@ struct Stamp {
   }
 };
 
-// "I have begun this operation." Within one domain, also: "My tables are staged."
+// "I have begun this operation." Within one domain, also: "Any tables that I stage are there."
 inline constexpr int kHelloFlag = 0;
-// "I have finished with your staging area." To a far rank: "All that you put has landed."
+// "I have finished with your staging area." To a far rank: "All that you put to my domain has
+// landed."
 inline constexpr int kReceiptFlag = 1;
 // Only across domains. To a guest: "Here are this domain's dot products."
 inline constexpr int kDotsFlag = 2;
@@ -63,9 +65,9 @@ enum class Failure : uint32_t {
 // alarm, which anyone sets for good once an operation has failed.
 inline constexpr int64_t kAlarmOffset = 0, kHeaderSize = 128;
 
-// What one process may write into another's workspace. Flags are never cleared.
+// What one process may write into another's workspace. No flag needs clearing.
 struct Mailbox {
-  static constexpr int kNumFlags = kFirstChunkFlag + kMaxChunkFlags;
+  static constexpr int kNumFlags = kFirstChunkFlag + kMaxChunkWords;
 
   uint64_t has_given_up, blame;     // See failure.h.
   uint64_t by_mapping, by_network;  // See handshake.h.
@@ -89,7 +91,7 @@ JAX_EP_SHARED constexpr int64_t staging_offset(int num_processes) {
 // rank's own area. Across domains there follow an area for each guest, the landings, and the dot
 // products that come back. staging.h says what these hold.
 struct StagingLayout {
-  // Within an area, which starts with the plan's tables if it has any.
+  // Within an area, which starts with the expert ids if the operation plans.
   int64_t manifest, weights, dots, box;
   int64_t num_forwarded_bytes;  // The start of an area, which gateways get.
   int64_t slice_bytes;          // It travels in slices, by different workers and so different QPs.
@@ -114,12 +116,12 @@ struct Report {
   int32_t num_ranks, num_tokens, top_k;
   int64_t row_bytes;
   uint64_t timeout_ns;
-  int32_t processes[kMaxRanks];
+  int32_t processes[kMaxRanks], original_ranks[kMaxRanks];
   bool missing[kMaxRanks];
 };
 
 // The parts of an operation whose items are counted. Each has those that it needs.
-enum class Phase { kCount, kScan, kSummarize, kStageTables, kServe, kNumPhases };
+enum class Phase { kStageIds, kCount, kScan, kSummarize, kStageTables, kServe, kNumPhases };
 
 // Zero when a launch starts. The last worker to leave sees to that, because a memset before each
 // launch took as long as the rest of a small operation. A group of one has no state, so its
@@ -128,8 +130,10 @@ struct Counters {
   uint32_t next_ticket;
   uint32_t num_workers_gone;
   alignas(32) uint32_t num_items_done[static_cast<int>(Phase::kNumPhases)];
+  uint32_t num_invalid;
   uint32_t failure;
   uint32_t was_awaited[kMaxRanks];  // Peers that a worker was waiting for when it gave up.
+  uint32_t awaited_debtor;          // Likewise for a receipt that was owed: 1 + the process, or 0.
 };
 
 // What a rank knows of another process, or of its own.
@@ -138,6 +142,12 @@ struct PeerState {
   Stopwatch waiting;
   Stopwatch lateness;  // The part of `waiting` before it had begun the operation.
   uint32_t has_our_blame;
+};
+
+// The far receipts that the previous operation did not wait for. A process may be listed twice.
+struct OwedReceipts {
+  uint32_t count, signature;
+  uint16_t debtors[2 * kMaxRanks];
 };
 
 // Private to a rank. It outlives the workspace, so that a stale CUDA graph finds it closed. It is
@@ -150,6 +160,7 @@ struct RankState {
   uint32_t reported;
   uint64_t running;  // Identifies the launch that is using the workspace, or 0.
   uint64_t blame;    // Whom this rank blames since it failed. See `encode_blame`.
+  OwedReceipts owed;
   Counters counters;
   Stats stats;
 
@@ -164,11 +175,12 @@ struct RankState {
 // Markers in a plan's tables.
 inline constexpr int32_t kUnrouted = -1;
 inline constexpr int32_t kDropped = -2;
+inline constexpr int32_t kLost = -3;  // Fills the `entry_rows` of a rank that has been lost.
 
-// A plan's tables. An entry is a (token, k) pair.
+// A plan's tables. An entry is a (token, k) pair. Ranks have their original numbers here.
 struct RoutingTables {
   int32_t* owners;         // [T, K]: the rank that serves each of our entries, or kUnrouted.
-  int32_t* entry_rows;     // [R, T, K]: our row for each rank's entries, kUnrouted or kDropped.
+  int32_t* entry_rows;     // [R, T, K]: our row for each rank's entries, or a marker.
   int32_t* group_sizes;    // [E / R]
   int32_t* expert_counts;  // [E / R]
   int num_tokens, top_k, num_local_experts, capacity;

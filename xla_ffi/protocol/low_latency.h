@@ -1,10 +1,10 @@
 // Plan and dispatch in one launch and one exchange.
 //
-// A rank stages its counts and its tokens side by side, for which it needs nothing from any peer.
-// Whoever pulls a chunk of tokens pulls their ids too, and works out their rows on the spot. A rank
-// cannot know its own tokens' rows any sooner, so it pulls those from its outbox like a peer.
+// A rank shares its ids and stages its tokens side by side, for which it needs nothing from any
+// peer. Whoever pulls a chunk of tokens works out their rows on the spot. A rank cannot know its
+// own tokens' rows any sooner, so it pulls those from its outbox like a peer.
 //
-// Parcels go directly to each far rank. Counts and ids still pass through gateways, meanwhile: a
+// Parcels go directly to each far rank. The ids still pass through gateways, meanwhile: a
 // copy for every far rank would weigh half as much as the tokens in a large group.
 #pragma once
 
@@ -32,13 +32,14 @@ class LowLatencyDispatcher {
 
   JAX_EP_WORKER void run() {
     const bool spans = group_.spans_domains();
-    if (spans) sync_.greet();
+    sync_.greet_unless_staging();
+    planner_.share_ids();
     dispatcher_.stage_tables([&](int entry) { return planner_.owner_of(entry); });
-    planner_.stage_counts();
     sync_.forward_tables(
-        [&] { return planner_.await_own_counts() && dispatcher_.await_own_tables(); });
+        [&] { return planner_.await_own_ids() && dispatcher_.await_own_tables(); });
+    planner_.count_all();
+    planner_.scan_all();
 
-    // The summary reads the peers' staging areas too, so it counts towards the receipts.
     int num_done = worker_.share(1, [&](int) {
       if (planner_.await_counts()) planner_.summarize();
     });
@@ -47,15 +48,15 @@ class LowLatencyDispatcher {
                                             {Route(args_.call).num_targets(), spans},
                                             {0, false},
                                             {group_.size}});
-    num_done += worker_.share(schedule.num_items(), [&](int position) {
+    // The pulls come after all counts, so the receipts cover the reads of staged ids too.
+    num_done = worker_.share(schedule.num_items(), [&](int position) {
       const auto [stage, chunk, index] = schedule[position];
       if (spans && stage == DispatchSchedule::kSend) return dispatcher_.send_parcel(chunk, index);
       stage_or_pull(stage == DispatchSchedule::kStage, chunk, index);
     });
-    dispatcher_.send_receipts(num_done, 1 + schedule.num_items());
+    dispatcher_.send_receipts(num_done, schedule.num_items());
 
-    dispatcher_.clear_unused_rows(
-        [&] { return planner_.await_counts() && worker_.await_phase(Phase::kSummarize, 1); });
+    dispatcher_.clear_unused_rows([&] { return worker_.await_phase(Phase::kSummarize, 1); });
     sync_.collect_receipts();
     worker_.leave([&] {
       planner_.poison();

@@ -3,11 +3,10 @@
 // together.
 //
 // Across domains, a hello is also the permission to put, and a receipt says that all puts have
-// landed, so that their sources may be overwritten. Whatever is sent is awaited in the same
-// operation, so no message outlives it.
+// landed, so that their sources may be overwritten. Only the next operation needs to know that, so
+// it is the one that awaits them. Every other message is awaited in its own operation.
 #pragma once
 
-#include "xla_ffi/protocol/route.h"
 #include "xla_ffi/protocol/worker.h"
 
 namespace jax_ep {
@@ -17,17 +16,20 @@ class PeerSync {
   JAX_EP_WORKER explicit PeerSync(Worker& worker)
       : worker_(worker), call_(worker.call()), group_(call_.group) {}
 
-  // Within one domain, an operation with tables leaves this to `publish`.
   JAX_EP_WORKER void greet() {
     worker_.share(group_.size > 1, [&](int) {
-      worker_.signal_each(group_.size, [&](int rank) { return other_than_self(rank); }, kHelloFlag);
+      worker_.signal_each(group_.size, [](int rank) { return rank; }, kHelloFlag);
     });
+  }
+
+  // Within one domain, an operation that stages tables leaves its hello to `publish`.
+  JAX_EP_WORKER void greet_unless_staging() {
+    if (group_.spans_domains() || call_.pushes_tables) greet();
   }
 
   // Counts this worker's items of a phase that stages tables.
   JAX_EP_WORKER void publish(Phase phase, int num_done, int num_items) {
-    if (worker_.completes(phase, num_done, num_items) && group_.size > 1 &&
-        !group_.spans_domains()) {
+    if (worker_.completes(phase, num_done, num_items) && !group_.spans_domains()) {
       worker_.signal_near(kHelloFlag, /*and_self=*/true);
     }
   }
@@ -59,7 +61,7 @@ class PeerSync {
     });
   }
 
-  // After this, every rank has begun, and every home's tables can be read. Waits only once.
+  // After this, every rank has begun, and every home's staged tables can be read. Waits only once.
   [[nodiscard]] JAX_EP_WORKER bool await_tables() {
     const int flag = group_.spans_domains() ? kTablesFlag : kHelloFlag;
     return has_tables_ = has_tables_ || worker_.await_near(flag, /*and_self=*/true);
@@ -79,25 +81,29 @@ class PeerSync {
                   group_.staging(group_.rank) + layout.guest_area(index) + layout.dots,
                   layout.num_dots_bytes, kDotsFlag);
     });
+    // Each speaks for its whole domain, so a far rank needs only that of its gateway.
     worker_.share(1, [&](int) {
-      if (worker_.await(group_.rank, kReceiptFlag) && await_tables() && await_dots()) {
-        worker_.signal_each(
-            group_.num_far(), [&](int turn) { return Route(call_).put_peer(turn); }, kReceiptFlag);
+      const auto creditor = [&](int turn) {
+        const int far = group_.far_in_turn(turn);
+        return group_.is_gateway_or_guest(far) ? far : Worker::kNobody;
+      };
+      if (await_receipts() && await_tables()) {
+        worker_.signal_each(group_.num_far(), creditor, kReceiptFlag);
       }
     });
   }
 
-  // After this, no other rank uses our staging area, and all dot products are in it.
+  // After this, no near rank uses our staging area, and all dot products are in it.
   [[nodiscard]] JAX_EP_WORKER bool await_receipts() {
-    if (!worker_.await_near(kReceiptFlag, /*and_self=*/group_.spans_domains())) return false;
-    if (!group_.spans_domains()) return true;
-    const auto put_peer = [&](int turn) { return Route(call_).put_peer(turn); };
-    return worker_.await_each(group_.num_far(), put_peer, kReceiptFlag) && await_dots();
+    const bool spans = group_.spans_domains();
+    return worker_.await_near(kReceiptFlag, /*and_self=*/spans) && (!spans || await_dots());
   }
 
   // For an operation that has nothing else to do once they are here.
   JAX_EP_WORKER void collect_receipts() {
-    worker_.share(group_.size > 1, [&](int) { (void)await_receipts(); });
+    // Across domains, the item that sends the far receipts has awaited them.
+    const bool is_needed = group_.size > 1 && !group_.spans_domains();
+    worker_.share(is_needed, [&](int) { (void)await_receipts(); });
   }
 
  private:

@@ -7,7 +7,7 @@ namespace jax_ep {
 namespace {
 
 std::string name_rank(const Report& report, int rank, const std::string& noun) {
-  return "rank " + std::to_string(rank) + " (" + noun + " " +
+  return "rank " + std::to_string(report.original_ranks[rank]) + " (" + noun + " " +
          std::to_string(report.processes[rank]) + ")";
 }
 

@@ -29,15 +29,6 @@ class Route {
     return is_direct() ? group_.far_in_turn(turn) : group_.guest(turn);
   }
 
-  // A far rank, if we put to it or it to us, and otherwise kNobody.
-  JAX_EP_WORKER int put_peer(int turn) const {
-    const Domains& domains = group_.domains;
-    const int other = group_.far_in_turn(turn);
-    const bool has_puts = is_direct() || group_.staging_rank(other) == group_.rank ||
-                          domains.gateway(domains.of(other), group_.rank) == other;
-    return has_puts ? other : Worker::kNobody;
-  }
-
   // The near rank whose landing holds a far home's parcels for us.
   JAX_EP_WORKER int landing_rank(int home) const {
     return is_direct() ? group_.rank : group_.staging_rank(home);

@@ -27,6 +27,7 @@ struct Pass {
   int num_cuts;          // Combine's last stage cuts each part's columns further.
   int flags_per_chunk;   // One for each part, and then those for a gateway's guests.
   int num_chunks_ahead;  // How far each stage runs ahead of the next. Equal on all ranks.
+  int num_guest_chunks;  // What a guest's inbox holds: all, or more than `num_chunks_ahead`.
   int workers_per_sm;    // At most.
 
   // Never zero, so that ranks hear from each other even when there are no tokens.

@@ -4,7 +4,7 @@
 #include <stdexcept>
 
 #include "xla_ffi/protocol/manifest.h"
-#include "xla_ffi/protocol/plan.h"
+#include "xla_ffi/protocol/plan_counts.h"
 #include "xla_ffi/protocol/report.h"
 
 namespace jax_ep {
@@ -14,10 +14,9 @@ constexpr int64_t kLeastSliceBytes = 16 << 10;
 
 int64_t aligned(int64_t num_bytes) { return round_up(num_bytes, kStagingAlignment); }
 
-int64_t plan_staging_bytes(const Shape& shape) {
-  if (!shape.plans()) return 0;
-  const int num_entries = shape.num_tokens * shape.top_k;
-  return aligned(PlanStaging(num_entries, shape.num_local_experts, shape.num_ranks).num_bytes());
+// A token has no more partial sums than there are senders, or entries.
+int inbox_rows_per_token(const Shape& shape) {
+  return std::min(shape.most_near() - 1, shape.top_k);
 }
 
 // An input that the workspace cannot hold is moved in several passes. Below this many tokens a
@@ -52,7 +51,27 @@ int64_t outbox_row_bytes(const std::vector<int64_t>& sizes) {
   return total >= 1024 ? round_up<int64_t>(total, 128) : total;  // Whole cache lines, where cheap.
 }
 
-StagingLayout lay_out(const Shape& shape, int num_tokens) {
+// A gateway flags each guest's chunk once in dispatch, and each part of it in combine. Half of the
+// flags are left over for cutting chunks into parts, or for freeing the guests' inboxes.
+int most_chunks(const Shape& shape) {
+  const int num_guests = shape.most_forwarded();
+  return num_guests == 0 ? kMaxChunkFlags : kMaxChunkFlags / (2 + 2 * num_guests);
+}
+
+// Whatever the group's size, usual routing fills about top-k rows for each token of a pass, in all
+// of a rank's guests' inboxes together. So they get room for a fixed number.
+int most_guest_tokens(const Shape& shape, int num_tokens) {
+  constexpr int64_t kRowsPerTokenAndChunk = 6, kLeastChunkTokens = 22;
+  const int64_t num_rows = shape.most_forwarded() * inbox_rows_per_token(shape);
+  if (shape.operation != Operation::kCombine || num_rows == 0) return num_tokens;
+  const int64_t chunk_tokens =
+      std::max({ceil_div(num_tokens * kRowsPerTokenAndChunk, num_rows),
+                ceil_div<int64_t>(num_tokens, most_chunks(shape)), kLeastChunkTokens});
+  return std::min<int64_t>(kLeastGuestChunks * chunk_tokens, num_tokens);
+}
+
+StagingLayout lay_out(const Shape& shape, int num_tokens, int num_guest_tokens) {
+  if (num_guest_tokens < 0) num_guest_tokens = most_guest_tokens(shape, num_tokens);
   const bool spans = shape.spread.spans_domains(), sums = shape.operation == Operation::kCombine;
   const int64_t floats_bytes = int64_t{num_tokens} * shape.top_k * sizeof(float);
   const int64_t table_bytes = shape.operation == Operation::kPlan ? 0 : aligned(floats_bytes);
@@ -61,12 +80,11 @@ StagingLayout lay_out(const Shape& shape, int num_tokens) {
   };
   StagingLayout layout{};
   layout.is_direct = spans && shape.is_direct;
-  // A token has no more partial sums or parcels than there are senders or targets, or entries.
   layout.has_slot_per_neighbour = shape.most_near() - 1 <= shape.top_k;
-  layout.box_rows_per_token = sums ? std::min(shape.most_near() - 1, shape.top_k) : 1;
+  layout.box_rows_per_token = sums ? inbox_rows_per_token(shape) : 1;
   layout.parcel_rows_per_token = std::min(shape.most_targets(), shape.top_k);
 
-  layout.manifest = plan_staging_bytes(shape);
+  layout.manifest = shape.plans() ? aligned(floats_bytes) : 0;
   layout.weights = layout.manifest + (spans ? table_bytes : 0);
   layout.num_forwarded_bytes = layout.weights + (shape.has_weights ? floats_bytes : 0);
   layout.slice_bytes = std::max(
@@ -77,8 +95,9 @@ StagingLayout lay_out(const Shape& shape, int num_tokens) {
   layout.dots = layout.weights + table_bytes;
   layout.box = layout.dots + table_bytes;
   layout.guests = layout.box + rows_bytes(layout.box_rows_per_token + layout.parcel_rows_per_token);
+  const int64_t num_guest_rows = int64_t{num_guest_tokens} * layout.box_rows_per_token;
   layout.num_guest_bytes =
-      layout.box + (sums && !shape.is_direct ? rows_bytes(layout.box_rows_per_token) : 0);
+      layout.box + (sums && !shape.is_direct ? aligned(num_guest_rows * shape.row_bytes) : 0);
   layout.landings = layout.guest_area(shape.most_guests());
   layout.returned_dots =
       layout.landings + rows_bytes(shape.is_direct ? shape.most_far() : shape.most_guests());
@@ -88,7 +107,9 @@ StagingLayout lay_out(const Shape& shape, int num_tokens) {
 }
 
 int64_t scratch_bytes(const Shape& shape) {
-  return kCountersBytes + (shape.num_ranks == 1 ? plan_staging_bytes(shape) : 0);
+  const PlanCounts counts(shape.num_tokens * shape.top_k, shape.num_local_experts, shape.num_ranks,
+                          /*num_lost=*/0, nullptr);
+  return kCountersBytes + (shape.plans() ? counts.num_bytes() : 0);
 }
 
 int64_t least_workspace_bytes(const Shape& shape, int num_processes) {

@@ -10,6 +10,7 @@
 namespace jax_ep {
 
 inline constexpr int kPayloadAlignment = 16;
+inline constexpr int kLeastGuestChunks = 3;  // One is filled and one is read, with one to spare.
 inline constexpr int64_t kCountersBytes = round_up<int64_t>(sizeof(Counters), 256);
 
 struct Shape {
@@ -48,8 +49,14 @@ Shape make_shape(Operation operation, int num_ranks, int num_tokens, int top_k,
 // The size of a token in the outbox, given its arrays' row sizes on the wire.
 int64_t outbox_row_bytes(const std::vector<int64_t>& sizes);
 
-// For a pass of `num_tokens`.
-StagingLayout lay_out(const Shape& shape, int num_tokens);
+// The most chunks that a launch has flags for.
+int most_chunks(const Shape& shape);
+
+// How many of a pass's tokens a guest's inbox has room for.
+int most_guest_tokens(const Shape& shape, int num_tokens);
+
+// For a pass of `num_tokens`. By default, guests' inboxes are as large as they can be.
+StagingLayout lay_out(const Shape& shape, int num_tokens, int num_guest_tokens = -1);
 
 int64_t scratch_bytes(const Shape& shape);
 int64_t least_workspace_bytes(const Shape& shape, int num_processes);

@@ -30,11 +30,12 @@ JAX_EP_WORKER void fill_bytes(void* destination, int64_t num_bytes, uint8_t valu
 }
 
 // Copies a table, with several loads in flight per lane.
-JAX_EP_WORKER void copy_floats(float* to, const float* from, int count) {
+template <class T>
+JAX_EP_WORKER void copy_table(T* to, const T* from, int count) {
   constexpr int kInFlight = 8;
   JAX_EP_ROLLED
   for (int base = Warp::lane(); base < count; base += kInFlight * Warp::kLanes) {
-    float values[kInFlight];
+    T values[kInFlight];
     JAX_EP_UNROLL
     for (int i = 0; i < kInFlight; ++i) {
       if (base + i * Warp::kLanes < count) values[i] = from[base + i * Warp::kLanes];
@@ -47,6 +48,6 @@ JAX_EP_WORKER void copy_floats(float* to, const float* from, int count) {
 }
 
 // The items into which the copy of a [tokens, K] table is cut.
-JAX_EP_SHARED int num_table_parts(int num_entries) { return clamped(num_entries / 512, 1, 128); }
+JAX_EP_SHARED int num_table_parts(int num_entries) { return clamped(num_entries / 256, 1, 64); }
 
 }  // namespace jax_ep

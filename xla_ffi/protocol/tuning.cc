@@ -134,18 +134,17 @@ Pass choose_pass(const Shape& shape, const Tuning& tuning, int num_tokens) {
   const Chooser choose(shape, tuning);
   pass.workers_per_sm = choose.workers_per_sm();
 
-  // A gateway flags each guest's chunk once in dispatch, and each part of it in combine.
-  const int num_guests = shape.most_forwarded();
+  const int num_guests = shape.most_forwarded(),
+            guest_tokens = most_guest_tokens(shape, num_tokens);
   const bool flags_guests_parts = shape.operation == Operation::kCombine;
-  // With guests, half of the flags are left over for cutting chunks into parts.
-  const int most_chunks = shape.num_ranks == 1 ? std::max(num_tokens, 1)
-                          : num_guests == 0    ? kMaxChunkFlags
-                                               : kMaxChunkFlags / (2 + 2 * num_guests);
+  const bool has_rings = guest_tokens < num_tokens;
+  const int chunk_limit = shape.num_ranks == 1 ? std::max(num_tokens, 1) : most_chunks(shape);
   // Cuts the tokens into at most `limit` chunks, which grow until they hold `least` tokens.
   const auto cut = [&](int chunk_tokens, int64_t least, int limit) {
     chunk_tokens =
         std::max(chunk_tokens, ceil_div<int>(std::min<int64_t>(least, num_tokens), limit));
     if (shape.spread.spans_domains()) chunk_tokens = std::min(chunk_tokens, kMaxParcelRows);
+    if (has_rings) chunk_tokens = std::min(chunk_tokens, guest_tokens / kLeastGuestChunks);
     pass.chunk_tokens = std::min(chunk_tokens, std::max(num_tokens, 1));
     pass.tokens.end = std::min<int64_t>(num_tokens, int64_t{pass.chunk_tokens} * limit);
   };
@@ -153,22 +152,27 @@ Pass choose_pass(const Shape& shape, const Tuning& tuning, int num_tokens) {
   const int chunk_tokens = or_else(tuning.chunk_tokens, choose.chunk_tokens(num_tokens));
   if (shape.plans() || shape.spread.spans_domains() || shape.num_ranks == 1) {
     // A further pass is impossible, or costs trips through the network.
-    cut(chunk_tokens, shape.plans() || is_chosen ? num_tokens : 0, most_chunks);
+    cut(chunk_tokens, shape.plans() || is_chosen ? num_tokens : 0, chunk_limit);
   } else {
     // A further pass costs less than items that outgrow L2. Each part needs a flag.
-    cut(chunk_tokens, 0, most_chunks);
+    cut(chunk_tokens, 0, chunk_limit);
     const int num_parts = std::min(or_else(tuning.num_parts, choose.num_parts(pass)), kMaxParts);
     cut(chunk_tokens, is_chosen ? kBytesPerPass / (shape.row_bytes * shape.top_k) : 0,
-        most_chunks / num_parts);
+        chunk_limit / num_parts);
   }
 
-  const int num_flags = kMaxChunkFlags / pass.num_chunks();
+  const int num_freeing = has_rings ? num_guests : 0;
+  const int num_flags = kMaxChunkFlags / pass.num_chunks() - num_freeing;
   const int most_parts = flags_guests_parts ? num_flags / (1 + num_guests) : num_flags - num_guests;
   pass.num_parts = std::min(or_else(tuning.num_parts, choose.num_parts(pass)),
                             std::clamp(most_parts, 1, kMaxParts));
   pass.num_cuts = or_else(tuning.num_cuts, choose.num_cuts(pass));
-  pass.flags_per_chunk = pass.num_parts + num_guests * (flags_guests_parts ? pass.num_parts : 1);
+  pass.flags_per_chunk =
+      pass.num_parts + num_guests * (flags_guests_parts ? pass.num_parts : 1) + num_freeing;
   pass.num_chunks_ahead = or_else(tuning.num_chunks_ahead, choose.num_chunks_ahead(pass));
+  pass.num_guest_chunks = has_rings ? guest_tokens / pass.chunk_tokens : pass.num_chunks();
+  // A push must come after the sum that frees its place.
+  if (has_rings) pass.num_chunks_ahead = std::min(pass.num_chunks_ahead, pass.num_guest_chunks - 1);
   return pass;
 }
 

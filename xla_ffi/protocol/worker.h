@@ -26,13 +26,15 @@ JAX_EP_WORKER Failure enter(const Call& call, uint64_t* stamps) {
   Warp::sync();
   const bool is_closed = RankAtomic::peek(state.is_closed) != 0;
   const bool is_alarmed = !is_closed && SystemAtomic::peek(group.alarm()) != 0;
+  const bool is_owed = RankAtomic::peek(state.owed.count) != 0;
   JAX_EP_ROLLED
   for (int peer = Warp::lane(); peer < group.size; peer += Warp::kLanes) {
     stamps[peer] = Stamp::make(RankAtomic::peek(group.peer_state(peer).epoch) + 1, call.signature);
   }
   if (is_closed) return Failure::kClosed;
   if (!is_admitted) return Failure::kOverlap;
-  if (Warp::vote(is_alarmed) == 0) return Failure::kNone;
+  const bool fails = is_alarmed || (is_owed && !await_owed_receipts(call));
+  if (Warp::vote(fails) == 0) return Failure::kNone;
   if (is_first_lane()) record_failure(call, Failure::kMissing);
   return Failure::kMissing;
 }
@@ -58,6 +60,7 @@ class Worker {
 
   JAX_EP_WORKER const Call& call() const { return call_; }
   JAX_EP_WORKER int num_workers() const { return num_workers_; }
+  JAX_EP_WORKER uint64_t stamp(int peer) const { return stamps_[peer]; }
 
   // Runs `item(index)` for this worker's share of a phase, and returns how many it completed.
   template <class Item>
@@ -120,7 +123,7 @@ class Worker {
   }
 
   // Copies part of our staging area to offset `to` in a far rank's, and then raises a flag there.
-  // It needs that rank's hello, and the source must stay as it is until that rank's receipt.
+  // It needs that rank's hello, and the source must stay as it is until its domain's receipt.
   JAX_EP_WORKER void put(int peer, int64_t to, const char* from, int64_t num_bytes,
                          int flag) const {
     if (num_bytes == 0) return signal(peer, flag);
@@ -151,24 +154,32 @@ class Worker {
     return await_each(call_.group.num_near(), rank_of, flag, num_flags);
   }
 
-  // The last worker to leave closes the operation. If that failed it calls `poison`, at a point
-  // where no other worker can still write the result.
+  // Ends a wait in which each lane has had a share.
+  [[nodiscard]] JAX_EP_WORKER bool agree(bool arrived) {
+    Warp::sync();  // Extends each lane's acquire to the others.
+    ok_ = Warp::vote(!arrived) == 0;
+    scheduling_point();
+    return ok_;
+  }
+
+  // The last worker to leave closes the operation. If that failed, or its result `is_void`, it
+  // calls `poison`, at a point where no other worker can still write the result.
   template <class Poison>
-  JAX_EP_WORKER void leave(Poison poison) {
-    const Group& group = call_.group;
-    if (group.size == 1) return;
+  JAX_EP_WORKER void leave(Poison poison, bool is_void = false) {
+    const bool has_peers = call_.group.size > 1;
+    if (!has_peers && !is_void) return;
     Failure failure = entry_;
     // A refused block may not touch the counters, so each reports and poisons for itself.
     const bool is_refused = failure == Failure::kClosed || failure == Failure::kOverlap;
     if (is_refused ? !leads_block_ : count_in(call_.counters->num_workers_gone, 1) != num_workers_)
       return;
     if (!is_refused) failure = static_cast<Failure>(RankAtomic::peek(call_.counters->failure));
-    if (failure != Failure::kNone) {
-      if (is_first_lane()) report_failure(call_, stamps_, failure);
+    if (failure != Failure::kNone || is_void) {
+      if (failure != Failure::kNone && is_first_lane()) report_failure(call_, stamps_, failure);
       Warp::sync();
       poison();
     }
-    if (!is_refused) unlock();
+    if (has_peers && !is_refused) unlock();
   }
 
  private:
@@ -176,15 +187,38 @@ class Worker {
     const Group& group = call_.group;
     JAX_EP_ROLLED
     for (int peer = Warp::lane(); peer < group.size; peer += Warp::kLanes) {
-      RankAtomic::poke(group.peer_state(peer).epoch, Stamp::epoch(stamps_[peer]));
+      const uint64_t epoch = Stamp::epoch(stamps_[peer]);
+      RankAtomic::poke(group.peer_state(peer).epoch, epoch);
+      // One word each time, so that no tag outlasts a few thousand operations. The peer writes this
+      // copy again only after our next hello.
+      const int wiped = kFirstChunkFlag + static_cast<uint32_t>(epoch / 2) % kMaxChunkWords;
+      uint64_t& word = group.word(group.rank, group.flag_offset(peer, stamps_[peer], wiped));
+      SystemAtomic::poke(word, uint64_t{0});
     }
-    Warp::sync();  // The release covers every lane's epochs.
+    note_owed_receipts();
+    Warp::sync();  // The release covers every lane's stores.
     if (!is_first_lane()) return;
     Counters& counters = *call_.counters;  // A failure stays in them.
     RankAtomic::poke(counters.next_ticket, 0u);
     RankAtomic::poke(counters.num_workers_gone, 0u);
+    RankAtomic::poke(counters.num_invalid, 0u);
     for (uint32_t& count : counters.num_items_done) RankAtomic::poke(count, 0u);
     RankAtomic::release_bits(group.state->running, call_.launch_id);
+  }
+
+  // Those that `PeerSync::send_receipts` sends to this rank from other domains.
+  JAX_EP_WORKER void note_owed_receipts() const {
+    const Group& group = call_.group;
+    OwedReceipts& owed = group.state->owed;
+    const int num_gateways = group.num_gateways(), count = num_gateways + group.num_guests();
+    JAX_EP_ROLLED
+    for (int i = Warp::lane(); i < count; i += Warp::kLanes) {
+      const int debtor = i < num_gateways ? group.gateway(i) : group.guest(i - num_gateways);
+      owed.debtors[i] = group.processes[debtor];
+    }
+    if (!is_first_lane()) return;
+    owed.signature = call_.signature;
+    RankAtomic::poke<uint32_t>(owed.count, count);
   }
 
   JAX_EP_WORKER uint32_t& count_of(Phase phase) const {
@@ -208,13 +242,6 @@ class Worker {
     const uint32_t before = is_first_lane() ? RankAtomic::add_acq_rel(counter, amount) : 0;
     Warp::sync();
     return Warp::from_lane(before, 0) + amount;
-  }
-
-  JAX_EP_WORKER bool agree(bool arrived) {
-    Warp::sync();  // Extends each lane's acquire to the others.
-    ok_ = Warp::vote(!arrived) == 0;
-    scheduling_point();
-    return ok_;
   }
 
   const Call& call_;
