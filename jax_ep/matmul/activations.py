@@ -1,5 +1,6 @@
 """The activations that have names. xla_ffi/matmul/activations.cuh has them too."""
 
+import math
 from collections.abc import Callable, Sequence
 
 import jax
@@ -10,6 +11,11 @@ from jax import Array
 Activation = str | Callable[..., Array]
 
 
+def _gelu(x: Array) -> Array:
+    """`gelu(x, approximate=True)`, whose 1 + tanh would cancel: at -4.5 its slope is 7% off."""
+    return x * jax.nn.sigmoid(math.sqrt(8 / math.pi) * x * (1 + 0.044715 * x * x))
+
+
 def _swiglu_oai(gate: Array, up: Array) -> Array:
     gate = jnp.minimum(gate, 7)
     return gate * jax.nn.sigmoid(1.702 * gate) * (jnp.clip(up, -7, 7) + 1)
@@ -17,11 +23,11 @@ def _swiglu_oai(gate: Array, up: Array) -> Array:
 
 GATED: dict[str, Callable[..., Array]] = {
     "swiglu": lambda gate, up: jax.nn.silu(gate) * up,
-    "geglu": lambda gate, up: jax.nn.gelu(gate, approximate=True) * up,
+    "geglu": lambda gate, up: _gelu(gate) * up,
     "swiglu_oai": _swiglu_oai,
 }
 UNGATED: dict[str, Callable[..., Array]] = {
-    "gelu": lambda up: jax.nn.gelu(up, approximate=True),
+    "gelu": _gelu,
     "relu2": lambda up: jax.nn.relu(up) ** 2,
 }
 # In the order of `Activation` in xla_ffi/matmul/matmul.h.
