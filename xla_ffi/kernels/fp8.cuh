@@ -3,6 +3,8 @@
 
 #include <cuda_fp8.h>
 
+#include <type_traits>
+
 #include "xla_ffi/kernels/fp8_scales.cuh"
 #include "xla_ffi/kernels/ptx.cuh"
 #include "xla_ffi/kernels/values.cuh"
@@ -11,16 +13,21 @@
 
 namespace jax_ep::fp8 {
 
-// A lane takes 16 adjacent channels, so that it stores their FP8 values in one access.
+// Eight lanes share a group, and take turns in it piece by piece, so each access fills its sectors.
 inline constexpr int kLaneChannels = 16;
 inline constexpr int kWarpChannels = kLaneChannels * Warp::kLanes;
 inline constexpr int kGroupLanes = kFp8GroupChannels / kLaneChannels;
 
 // `kIsAligned` promises that rows start on 16 bytes, and hold whole lanes' worth of channels.
-template <class Element, bool kIsAligned>
+// Otherwise a lane has one piece.
+template <class Element, bool kIsAligned, int kPieceChannels>
 struct alignas(16) Channels {
-  static constexpr int kWords = sizeof(Element);
-  uint4 words[kWords];
+  static constexpr int kPieceBytes = kPieceChannels * sizeof(Element);
+  static constexpr int kNumPieces = kLaneChannels / kPieceChannels;
+  static constexpr int kTurnChannels = kGroupLanes * kPieceChannels;
+  using Piece = std::conditional_t<kPieceBytes == 4, uint32_t,
+                                   std::conditional_t<kPieceBytes == 8, uint2, uint4>>;
+  Piece pieces[kLaneChannels * sizeof(Element) / sizeof(Piece)];
 
   // Channels past the row's end are zero.
   static __device__ Channels load(const char* row, int first, int hidden) {
@@ -28,8 +35,9 @@ struct alignas(16) Channels {
     const Element* source = reinterpret_cast<const Element*>(row) + first;
     if constexpr (kIsAligned) {
 #pragma unroll
-      for (int i = 0; i < kWords; ++i) {
-        if (first < hidden) channels.words[i] = reinterpret_cast<const uint4*>(source)[i];
+      for (int i = 0; i < kNumPieces; ++i) {
+        const Piece* piece = reinterpret_cast<const Piece*>(source) + i * kGroupLanes;
+        if (first + i * kTurnChannels < hidden) channels.pieces[i] = *piece;
       }
     } else {
       Element elements[kLaneChannels];
@@ -46,9 +54,11 @@ struct alignas(16) Channels {
     Element* target = reinterpret_cast<Element*>(row) + first;
     if constexpr (kIsAligned) {
 #pragma unroll
-      for (int i = 0; i < kWords; ++i) {
-        uint4* word = reinterpret_cast<uint4*>(target) + i;
-        if (first < hidden) is_staged ? __stwb(word, words[i]) : __stcs(word, words[i]);
+      for (int i = 0; i < kNumPieces; ++i) {
+        Piece* piece = reinterpret_cast<Piece*>(target) + i * kGroupLanes;
+        if (first + i * kTurnChannels < hidden) {
+          is_staged ? __stwb(piece, pieces[i]) : __stcs(piece, pieces[i]);
+        }
       }
     } else {
       Element elements[kLaneChannels];
@@ -134,8 +144,9 @@ class Codec {
   }
 
  private:
-  using Plain = Channels<Element, kIsAligned>;
-  using Packed = Channels<uint8_t, kIsAligned>;
+  static constexpr int kPieceChannels = kIsAligned ? 16 / sizeof(Element) : kLaneChannels;
+  using Plain = Channels<Element, kIsAligned, kPieceChannels>;
+  using Packed = Channels<uint8_t, kIsAligned, kPieceChannels>;
   using Wide = Values<Element, Plain>;
 
   // Warp-wide steps that are taken together, so that their latencies overlap. In decoding, a warp
@@ -151,9 +162,10 @@ class Codec {
   // Calls `step(index, this lane's first channel)`.
   template <class Step>
   static __device__ __forceinline__ void for_each_step(int base, Step step) {
+    const int first = Warp::lane() / kGroupLanes * kFp8GroupChannels +
+                      Warp::lane() % kGroupLanes * kPieceChannels;
 #pragma unroll
-    for (int i = 0; i < kSteps; ++i)
-      step(i, base + i * kWarpChannels + Warp::lane() * kLaneChannels);
+    for (int i = 0; i < kSteps; ++i) step(i, base + i * kWarpChannels + first);
   }
 
   static __device__ __forceinline__ void store_restored(const Tile& tile, int base,
