@@ -90,6 +90,10 @@ def time_balance(arguments: argparse.Namespace) -> bool:
     return attempt(balance.run, balance.shape_for(jax.device_count()).estimate_bytes())
 
 
+def time_mlp_overlap(arguments: argparse.Namespace) -> bool:
+    return attempt(overlap.run_mlp, overlap.MLP_SHAPE.estimate_bytes())
+
+
 def time_one_rank(arguments: argparse.Namespace) -> bool:
     return with_workload(lambda work: training.time_one_rank(work, arguments.ranks))(arguments)
 
@@ -104,6 +108,7 @@ PARTS = {
     ),
     "mlp-ranks": Part(mlp_part(mlp.ON_SEVERAL_RANKS), most_ranks=8, needs_peers=True),
     "balance": Part(time_balance, most_ranks=8, needs_peers=True),
+    "mlp-overlap": Part(time_mlp_overlap, most_ranks=2, needs_peers=True),
     "one-rank": Part(time_one_rank, most_ranks=1),
     "matmul": Part(lambda arguments: attempt(matmul.run), most_ranks=1),
     "mlp": Part(mlp_part(mlp.SHAPES), most_ranks=1),

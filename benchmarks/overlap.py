@@ -1,8 +1,9 @@
-"""Two micro-batches on one rank, with and without `Config(overlap=True)`.
+"""`moe_mlp`, and two micro-batches by hand, with and without `Config(overlap=True)`.
 
-One rank has no link to wait for. Held to few SMs, its exchanges take about as long as NVLink would.
+Ranks on one GPU have no link to wait for. Held to few SMs, exchanges take about as long as on one.
 """
 
+import functools
 import pathlib
 import tempfile
 from typing import Any
@@ -12,9 +13,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 import jax_ep
-from benchmarks import models
+from benchmarks import mlp, models
 from benchmarks.timing import in_turns
-from benchmarks.workload import report
+from benchmarks.workload import report, sharded
 
 NUM_SMS = 16
 # For programs that import it. Overlapped calls stay out of command buffers by themselves.
@@ -24,6 +25,30 @@ SETTINGS: dict[str, dict[str, Any]] = {
     f"overlapped, on {NUM_SMS} SMs": {"num_sms": NUM_SMS, "overlap": True},
     "one after another, on all SMs": {"num_sms": "all", "overlap": False},
 }
+MLP_SHAPE, MLP_SMS = mlp.SHAPES[0]._replace(experts=16), 4
+MLP_SETTINGS: dict[str, dict[str, Any]] = {
+    "on all SMs": {"num_sms": "all", "overlap": False},
+    f"on {MLP_SMS} SMs": {"num_sms": MLP_SMS, "overlap": False},
+    f"on {MLP_SMS} SMs, overlapped": {"num_sms": MLP_SMS, "overlap": True},
+}
+
+
+def run_mlp() -> None:
+    def both_passes(ids: Array, *inputs: Any) -> Any:
+        y, undo = jax.vjp(functools.partial(mlp.fused, ids), *inputs)
+        return undo(y)  # So the passes cannot hide each other's exchanges.
+
+    arguments = sharded(MLP_SHAPE.draw)()
+    for label, layer in {"forward": mlp.fused, "forward and backward": both_passes}.items():
+        programs = []
+        for settings in MLP_SETTINGS.values():
+            jax_ep.initialize(jax_ep.Config(**settings))
+            programs.append(sharded(layer).lower(*arguments).compile())
+        jax_ep.initialize(jax_ep.Config())
+        models.check_agreement(programs[-1](*arguments), programs[0](*arguments), tolerance=0)
+        times = in_turns(programs, *arguments, calls=3)
+        for name, time in zip(MLP_SETTINGS, times, strict=True):
+            report(f"{label}, exchanges {name}, {time / times[0]:.2f} x", time)
 
 
 def in_halves(params: Any, x: Array, ids: Array, weights: Array) -> Array:

@@ -138,18 +138,23 @@ def lower_on_communication_stream(
     placed = region(
         call, compute_type="gpu_stream:collective", out_memory_spaces=jax.memory.Space.Device
     )
-    _summon_scheduler()
-    return lower_fun(placed)(ctx, *operands)
+    results = lower_fun(placed)(ctx, *operands)
+    # XLA would pick each of several results on that stream too, behind the next exchange. If a
+    # barrier takes them all, and all are used, it picks them after that instead.
+    if len(results) > 1:
+        results = list(stablehlo.OptimizationBarrierOp(results).results)
+    _summon_scheduler(results if len(results) > 1 else [])
+    return results
 
 
-def _summon_scheduler() -> None:
+def _summon_scheduler(used: Sequence[Any]) -> None:
     """Emits a call that does nothing, with a hint for XLA's latency-hiding scheduler.
 
     In jax 0.11 that scheduler skips a computation that has neither a collective nor a hint.
     """
     nothing = ir.RankedTensorType.get([1], ir.IntegerType.get_signless(8))
     call = stablehlo.CustomCallOp(
-        [nothing], [], "AllocateBuffer", has_side_effect=ir.BoolAttr.get(True)
+        [nothing], used, "AllocateBuffer", has_side_effect=ir.BoolAttr.get(True)
     )
     hint: dict[str, ir.Attribute] = {"scheduler_hint": ir.StringAttr.get("force_delay")}
     call.attributes["mhlo.frontend_attributes"] = ir.DictAttr.get(hint)

@@ -173,3 +173,25 @@ def test_an_auto_axis_of_unknown_use_is_named_in_a_warning(meshes_seen):
     with pytest.warns(jax_ep.FallbackWarning, match=r"\['x'\] .* token_axes=\('x', 'ep'\)"):
         lower(mesh, params=np.ones(8))
     lower(mesh, params=np.ones(8), token_axes=("x", "ep"))
+
+
+@pytest.mark.skipif(jax.__version_info__ < (0, 11, 1), reason="overlap needs jax 0.11.1")
+@pytest.mark.filterwarnings("ignore::jax_ep.FallbackWarning")
+def test_overlap_cuts_the_forward_pass_and_keeps_nothing_unused_alive(two_processes):  # noqa: F811
+    def count_calls(transform):
+        def mlp(ids, x, weights):
+            params = {"up": jnp.ones((4, 16, 8)), "down": jnp.ones((4, 8, 16))}
+            where = {"num_experts": 8, "axis_name": "ep", "capacity_factor": 2}
+            return jax_ep.moe_mlp(x, ids, weights, params, activation="relu2", **where)
+
+        types = [(8, jnp.int32), (16, jnp.float32), (8, jnp.float32)]
+        arguments = [jax.ShapeDtypeStruct((2 * 800, size), dtype) for size, dtype in types]
+        with jax.set_mesh(Mesh(np.array(CPUS[:2]), ("ep",))):
+            step = jax.shard_map(transform(mlp), in_specs=P("ep"), out_specs=P("ep"))
+            lowered = jax.jit(step).trace(*arguments).lower(lowering_platforms=("cuda",))
+        return [calls(lowered).count(f"{name}_uncaptured") for name in ("dispatch", "combine")]
+
+    two_processes(overlap=True)
+    assert count_calls(lambda mlp: mlp) == [3, 3]
+    # The preactivations need no combine, and frozen matrices no second dispatch of the tokens.
+    assert count_calls(lambda mlp: training_step(jax.checkpoint(mlp))) == [3 + 1, 2]

@@ -98,7 +98,8 @@ def test_overlap_moves_every_call_to_the_communication_stream(two_processes):
     for num_ranks in 1, 2:
         text = lower(training_step(layer), num_ranks).as_text()
         assert len(re.findall(r'\bcall @.*_xla_stream_annotation = "collective"', text)) == 4
-        assert text.count("num_sms = 16 ") == 4
+        sms = [14, 14, 26, 20] if num_ranks == 1 else [14, 14, 16, 16]  # A rank has only 16.
+        assert list(map(int, re.findall(r"num_sms = (\d+) ", text))) == sms
         assert len(re.findall(r"custom_call @jax_ep_\w+_uncaptured\(", text)) == 4
 
 

@@ -15,8 +15,9 @@ from jax_ep.runtime.config import Config
 from jax_ep.runtime.native import KernelsUnavailable
 from jax_ep.runtime.transport import Placement, check_limits
 
-# At 50 to 60 GB/s each, these keep up with an H100's NVLink, and leave the rest to compute.
-OVERLAP_SMS = 16
+# Enough to fill an H100's NVLink, by each kernel's time on one SM. The rest are left to compute.
+OVERLAP_SMS = 14
+_OVERLAP_SMS_TO_SUM = {"combine": 20, "combine_grad": 26}
 _ALONE = Placement(np.zeros((1, 1), np.int32), np.zeros((1, 1), np.int32), max_sms=0)
 
 
@@ -49,7 +50,7 @@ def lower(
         "num_ranks": np.int64(layout.num_ranks),
         "capacity": np.int64(layout.capacity),
         "alignment": np.int64(layout.alignment),
-        "num_sms": np.int64(_choose_sms(config, placement)),
+        "num_sms": np.int64(_choose_sms(operation, config, placement)),
         "max_sms": np.int64(placement.max_sms),
         "chunk_tokens": np.int64(config.chunk_tokens or 0),
         "timeout_ns": np.int64(round(config.timeout_s * 1e9)),
@@ -88,9 +89,10 @@ def _find_endpoints(mesh: Any, layout: Layout) -> np.ndarray:
     return session.current().transport.find_endpoints(group_devices(mesh, layout))
 
 
-def _choose_sms(config: Config, placement: Placement) -> int:
+def _choose_sms(operation: str, config: Config, placement: Placement) -> int:
     """0 means all of the GPU's."""
-    wanted = config.num_sms or placement.default_sms or (OVERLAP_SMS if config.overlap else "all")
+    usual = _OVERLAP_SMS_TO_SUM.get(operation, OVERLAP_SMS) if config.overlap else "all"
+    wanted = config.num_sms or placement.default_sms or usual
     max_sms = placement.max_sms
     return min(wanted, max_sms or wanted) if isinstance(wanted, int) else max_sms
 

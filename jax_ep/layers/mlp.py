@@ -22,6 +22,8 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 
 from jax_ep.backends.interface import Encoding, Layout
+from jax_ep.layers import entries, overlap
+from jax_ep.layers.overlap import together
 from jax_ep.matmul import fused, groups, quantized, stacks
 from jax_ep.matmul.activations import Activation
 from jax_ep.matmul.quantized import Factor, Quantized
@@ -29,7 +31,8 @@ from jax_ep.ops import axes, low_latency
 from jax_ep.ops.combine import combine
 from jax_ep.ops.dispatch import dispatch, dispatch_fp8
 from jax_ep.ops.payload import choose_encoding
-from jax_ep.ops.plan import Plan, unpack
+from jax_ep.ops.plan import Plan
+from jax_ep.runtime import session
 
 CHECKPOINT_NAME = "jax_ep_preactivations"
 MATRICES = ("gate", "up", "down")
@@ -42,6 +45,7 @@ class _Options:
     activation: Activation
     wire_dtype: DTypeLike | None
     is_fp8: bool
+    overlaps: bool
 
 
 def serve(
@@ -73,7 +77,8 @@ def serve(
         compute_dtype: float8_e4m3fn to multiply in FP8. Anything else means the dtype of `x`.
     """
     is_fp8 = _is_fp8(compute_dtype)
-    options = _Options(activation, jnp.float8_e4m3fn if is_fp8 else wire_dtype, is_fp8)
+    wire_dtype = jnp.float8_e4m3fn if is_fp8 else wire_dtype
+    options = _Options(activation, wire_dtype, is_fp8, session.current().config.overlap)
     sources = [params, borrowed] if borrowed and len(jax.tree.leaves(borrowed)[0]) else [params]
     stacked = {name: [source[name] for source in sources] for name in params}
     # A custom rule must give each gradient its argument's type, so sums over axes stay outside it.
@@ -117,38 +122,65 @@ def _forward(
     rows: Any,
     keep: bool = True,
 ) -> tuple[Array, Any]:
-    cast, bounds = _cast(options, params, x), groups.find_bounds(plan.group_sizes, plan.capacity)
-    if rows is None and options.is_fp8:
-        rows = dispatch_fp8(x, plan, zero_tail=False)
-    elif rows is None:
-        rows = dispatch(x, plan, wire_dtype=options.wire_dtype, zero_tail=False)
-    activated, preactivations = fused.project_up(
-        Quantized(*rows) if options.is_fp8 else rows,
-        [cast[name] for name in _projections(params)],
-        _biases(cast),
-        bounds,
-        activation=options.activation,
-        keep=keep,
-        dtype=x.dtype,
-    )
-    bias = [cast["down_bias"]] if "down_bias" in cast else []
-    outputs = fused.project(activated, cast["down"], bias, bounds, dtype=x.dtype)
-    kept = [checkpoint_name(array, CHECKPOINT_NAME) for array in preactivations]
-    return combine(outputs, plan, weights), (plan, x, weights, params, kept)
+    """With several chunks, each comes home beside the next one's first product, and the one after
+    that arrives beside its second."""
+    cast, chunks = _cast(options, params, x), overlap.cut(plan, options.overlaps and rows is None)
+    if rows is None:
+        rows = _send(options, chunks[0].of(x), chunks[0].plan)
+    results, preactivations, outputs = [], [], None
+    for index, chunk in enumerate(chunks):
+        bounds = groups.find_bounds(chunk.plan.group_sizes, plan.capacity)
+        coming = chunks[index + 1].of(x) if index + 1 < len(chunks) else None
+        if index == 0 and options.overlaps:  # The matrices are cast while the first rows travel.
+            rows, cast, coming = together(rows, cast, coming)
+        activated, kept = fused.project_up(
+            Quantized(*rows) if options.is_fp8 else rows,
+            [cast[name] for name in _projections(params)],
+            _biases(cast),
+            bounds,
+            activation=options.activation,
+            keep=keep,
+            dtype=x.dtype,
+        )
+        preactivations.append(kept)
+        if outputs is not None:
+            y = combine(outputs, chunks[index - 1].plan, chunks[index - 1].of(weights))
+            y, activated, coming = together(y, activated, coming)
+            results.append(y)
+        bias = [cast["down_bias"]] if "down_bias" in cast else []
+        outputs = fused.project(activated, cast["down"], bias, bounds, dtype=x.dtype)
+        if coming is not None:
+            outputs, rows = together(outputs, _send(options, coming, chunks[index + 1].plan))
+    y = combine(outputs, chunks[-1].plan, chunks[-1].of(weights))
+    kept = [overlap.merge(plan, chunks, parts) for parts in zip(*preactivations, strict=True)]
+    if results:  # Otherwise XLA would keep the parts, and merge them in the backward pass.
+        y, kept = together(y, kept)
+        y = lax.concatenate([*results, y], 0)
+    kept = [checkpoint_name(array, CHECKPOINT_NAME) for array in kept]
+    return y, (plan, x, weights, params, kept)
+
+
+def _send(options: _Options, x: Array, plan: Plan) -> Any:
+    if options.is_fp8:
+        return dispatch_fp8(x, plan, zero_tail=False)
+    return dispatch(x, plan, wire_dtype=options.wire_dtype, zero_tail=False)
 
 
 def _backward(options: _Options, kept: Any, cotangent: Array) -> tuple[Any, ...]:
+    """With overlap, each exchange but the first has products beside it."""
     plan, x, weights, params, preactivations = kept
     cast, bounds = _cast(options, params, x), groups.find_bounds(plan.group_sizes, plan.capacity)
     names = _projections(params)
+    end_step = together if options.overlaps else lambda *trees: trees
 
     sent = fused.quantize(cotangent, block=quantized.ROW_BLOCK) if options.is_fp8 else cotangent
-    arrived, row_weights = _dispatch_with_weights(sent, weights, plan)
+    arrived, row_weights = entries.dispatch_with_weights(sent, weights, plan)
+    arrived, cast, x = end_step(arrived, cast, x)
     d_preactivations, weighted, dots, in_fp8 = fused.differentiate_down(
         arrived, cast["down"], preactivations, row_weights, bounds, activation=options.activation
     )
     d_outputs = quantized.dequantize(arrived, x.dtype) if options.is_fp8 else arrived
-    gradients = _differentiate_matrices(params, weighted, {"down": d_outputs}, bounds)
+    gradients: _Stacked = {}
     if "down_bias" in params:
         wide = d_outputs.astype(jnp.float32)
         gradients["down_bias"] = _total(row_weights[:, None] * wide, bounds, params["down_bias"])
@@ -156,18 +188,23 @@ def _backward(options: _Options, kept: Any, cotangent: Array) -> tuple[Any, ...]
     for name, gradient in zip(names, d_preactivations, strict=True):
         if (key := f"{name}_bias") in params:
             gradients[key] = _total(gradient, bounds, params[key])
-
     rows = None
     if not all(isinstance(stack, Quantized) for name in names for stack in params[name]):
-        # Otherwise XLA would merge this dispatch with the forward one, and keep the rows after all.
-        tokens, d_preactivations = lax.optimization_barrier((x, d_preactivations))
-        rows = dispatch(tokens, plan, wire_dtype=options.wire_dtype, zero_tail=False)
+        # With no barrier, XLA would merge this dispatch with the forward one, and keep the rows.
+        if not options.overlaps:
+            x, d_preactivations = together(x, d_preactivations)
+        rows = dispatch(x, plan, wire_dtype=options.wire_dtype, zero_tail=False)
+    rows, weighted, dots = end_step(rows, weighted, dots)
+
+    gradients |= _differentiate_matrices(params, weighted, {"down": d_outputs}, bounds)
+    d_weights = None if weights is None else entries.return_to_entries(dots, plan)
+    gradients, d_weights, factors = end_step(gradients, d_weights, in_fp8 or d_preactivations)
+    d_rows = fused.sum_inputs(factors, [cast[name] for name in names], bounds, dtype=x.dtype)
+    d_rows, rows = end_step(d_rows, rows)
+
     rights = dict(zip(names, d_preactivations, strict=True))
     gradients |= _differentiate_matrices(params, rows, rights, bounds)
-    factors = in_fp8 or d_preactivations
-    d_rows = fused.sum_inputs(factors, [cast[name] for name in names], bounds, dtype=x.dtype)
     d_x = combine(d_rows, plan)
-    d_weights = None if weights is None else _return_to_entries(dots, plan)
     # The arguments were gathered, while the exchanges leave columns split along Explicit axes.
     leaves, structure = jax.tree.flatten((None, d_x, d_weights, gradients, None))
     return jax.tree.unflatten(structure, axes.gather(leaves))
@@ -237,41 +274,3 @@ def _total(rows: Array, bounds: Array, biases: Sequence[Array]) -> list[Array]:
 
 def _dot_with_bias(rows: Array, bias: Array, bounds: Array) -> Array:
     return (rows * groups.spread(bias, bounds, len(rows)).astype(rows.dtype)).sum(1)
-
-
-def _dispatch_with_weights(tokens: Factor, weights: Array | None, plan: Plan) -> tuple[Any, Array]:
-    """The rows, and each one's weight."""
-    if weights is None:
-        rows = dispatch(tokens, plan, zero_tail=False)
-        return rows, jnp.ones_like(quantized.values_of(rows), jnp.float32, (plan.capacity,))
-    if len(unpack(plan)[0].entry_rows) == 1:
-        return dispatch(tokens, plan, zero_tail=False), _place_in_rows(weights[None], plan, 0)
-    # A row arrives with all of its token's weights.
-    rows, choices = dispatch((tokens, weights), plan, zero_tail=False)
-    return rows, jnp.where(_find_choices(plan), choices, 0).sum(1)
-
-
-def _return_to_entries(values: Array, plan: Plan) -> Array:
-    """[T, K]: the value of each entry's row, or zero if it has none."""
-    entry_rows = unpack(plan)[0].entry_rows
-    if len(entry_rows) == 1:
-        return values.at[entry_rows[0]].get(mode="fill", fill_value=0, wrap_negative_indices=False)
-    return combine(jnp.where(_find_choices(plan), values[:, None], 0), plan)
-
-
-def _find_choices(plan: Plan) -> Array:
-    """bool [capacity, K]: which of its token's choices each row is."""
-    choices = jnp.arange(unpack(plan)[0].owners.shape[1], dtype=jnp.int32)
-    return _place_in_rows(choices[None, None], plan, -1)[:, None] == choices[None]
-
-
-def _place_in_rows(values: Array, plan: Plan, default: int) -> Array:
-    """From a value for each entry of each rank, [R, T, K], to one for each of this rank's rows."""
-    entry_rows = unpack(plan)[0].entry_rows
-    # Entries without a row get distinct places out of bounds, so that XLA may write all at once.
-    nowhere = -1 - jnp.arange(entry_rows.size, dtype=jnp.int32).reshape(entry_rows.shape)
-    places = jnp.where(entry_rows >= 0, entry_rows, nowhere)
-    rows = jnp.full_like(entry_rows, default, values.dtype, (plan.capacity,))
-    return rows.at[places].set(
-        values, mode="drop", unique_indices=True, wrap_negative_indices=False
-    )

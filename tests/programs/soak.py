@@ -113,7 +113,7 @@ def main():
     parser.add_argument("--host-kernels", action="store_true")
     arguments = parser.parse_args()
     if arguments.host_kernels:
-        host_kernels.install()
+        host_kernels.install(host_kernels.HostProcesses)
     if not launch.join():
         jax.config.update("jax_num_cpu_devices", 8)
     jax_ep.initialize()

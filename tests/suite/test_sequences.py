@@ -7,10 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax import lax
 
 import jax_ep
-from tests import host_kernels
 from tests.harness import (
     Ranks,
     assert_close,
@@ -111,72 +109,6 @@ def test_settings_change_no_bit(backend, configure):
         configure(chunk_tokens=chunk_tokens, num_sms=num_sms)
         assert f"chunk_tokens = {chunk_tokens} " in passes.lower(*arguments).as_text()
         assert_same_bits(passes(*arguments), wanted)
-
-
-def skip_without_overlap(backend):
-    if backend != "cuda" or jax.default_backend() != "gpu" or jax.__version_info__ < (0, 11, 1):
-        pytest.skip("overlap needs the kernels, a GPU and jax 0.11.1")
-
-
-def test_overlapping_calls_of_every_kind_are_exact(backend, configure):
-    if not host_kernels.is_installed():
-        skip_without_overlap(backend)
-    configure(overlap=True)
-    ranks = Ranks.all(backend)
-    ids = draw_ids(np.random.default_rng(0), ranks, 37, 3, 2 * ranks.size)
-    check_all_passes(ranks, ids, 2 * ranks.size, hidden=128)
-
-
-@pytest.mark.parametrize("commands", ["", "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,COLLECTIVES"])
-@pytest.mark.parametrize("hides_latency", [False, True])
-def test_overlapping_micro_batches_changes_no_bit(backend, configure, hides_latency, commands):
-    skip_without_overlap(backend)
-    ranks = Ranks.all(backend)
-    random = np.random.default_rng(0)
-    ids = [ranks.place(draw_ids(random, ranks, 256, 4, 2 * ranks.size)) for _ in "ABC"]
-    xs = [ranks.place(draw_integers(random, (ranks.size, 256, 512))) for _ in "ABC"]
-
-    def micro_batch(ids, x):
-        plan = ranks.plan(ids, 2 * ranks.size, capacity_factor=1.5)
-        y, undo = jax.vjp(lambda x: jax_ep.combine(jnp.sin(jax_ep.dispatch(x, plan)), plan), x)
-        return y, undo(y)
-
-    def compile_step():
-        options = {
-            "xla_gpu_enable_latency_hiding_scheduler": hides_latency,
-            "xla_gpu_enable_command_buffer": commands,
-            "xla_gpu_graph_min_graph_size": 1,
-        }
-        step = ranks.shard(lambda ids, xs: list(map(micro_batch, ids, xs)))
-        return jax.jit(step).lower(ids, xs).compile(options)
-
-    wanted = jax.block_until_ready(compile_step()(ids, xs))
-    configure(overlap=True)
-    step = compile_step()
-    called, main = step.as_text().split("\nENTRY ")
-    assert called.count('target="jax_ep_') == 3 * 5
-    assert 'target="jax_ep_' not in main
-    assert '_xla_stream_annotation="collective"' in main
-    for results in [step(ids, xs) for _ in range(20)]:
-        assert_same_bits(results, wanted)
-
-
-def test_overlapping_work_is_scheduled_during_an_exchange(backend, configure):
-    """The work frees memory, so a scheduler that only saves memory would do it first."""
-    skip_without_overlap(backend)
-    configure(overlap=True)
-    ranks = Ranks.all(backend)
-
-    def step(ids, x):
-        x, copies, plan = lax.optimization_barrier((x, x.repeat(9, 0), ranks.plan(ids, ranks.size)))
-        return copies.max(axis=1), jax_ep.dispatch(x, plan)
-
-    arrays = np.zeros((ranks.size, 64, 2), np.int32), np.ones((ranks.size, 64, 512), np.float32)
-    lowered = jax.jit(ranks.shard(step)).lower(*map(ranks.place, arrays))
-    compiled = lowered.compile({"xla_gpu_enable_latency_hiding_scheduler": True})
-    schedule = compiled.as_text().split("\nENTRY ")[1]
-    start, done = (schedule.rindex(f" call-{end}(") for end in ("start", "done"))
-    assert '/reduce_max"' in schedule[start:done]
 
 
 @pytest.mark.parametrize("num_tokens", [1, 15, 17, 4095])

@@ -93,7 +93,7 @@ StagingLayout lay_out(const Shape& shape, int num_tokens, int num_guest_tokens) 
       std::max<int64_t>(ceil_div(layout.num_forwarded_bytes, layout.slice_bytes), 1);
   layout.num_dots_bytes = shape.has_dots ? floats_bytes : 0;
   layout.dots = layout.weights + table_bytes;
-  layout.box = layout.dots + table_bytes;
+  layout.box = layout.dots + (shape.operation == Operation::kCombineGrad ? table_bytes : 0);
   layout.guests = layout.box + rows_bytes(layout.box_rows_per_token + layout.parcel_rows_per_token);
   const int64_t num_guest_rows = int64_t{num_guest_tokens} * layout.box_rows_per_token;
   layout.num_guest_bytes =
