@@ -67,6 +67,7 @@ add_library(kernels STATIC
   xla_ffi/runtime/network_library.cc
   xla_ffi/runtime/peer_access.cc
   xla_ffi/runtime/preload.cc
+  xla_ffi/runtime/recovery.cc
   xla_ffi/runtime/session.cc
   xla_ffi/runtime/workspace.cc)
 target_link_libraries(kernels PUBLIC options ${CMAKE_DL_LIBS})

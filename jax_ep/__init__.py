@@ -20,7 +20,7 @@ from jax_ep.ops.plan import Plan, plan
 from jax_ep.runtime.config import Config
 from jax_ep.runtime.errors import CommunicationError, FallbackWarning, SetupWarning
 from jax_ep.runtime.rdma import get_rdma_gbs, rdma_status
-from jax_ep.runtime.session import check, initialize, nvlink_domains, shutdown
+from jax_ep.runtime.session import check, initialize, live_ranks, nvlink_domains, shutdown
 from jax_ep.runtime.stats import Stats, stats
 
 __all__ = [
@@ -41,6 +41,7 @@ __all__ = [
     "get_rdma_gbs",
     "grouped_matmul",
     "initialize",
+    "live_ranks",
     "low_latency_combine",
     "low_latency_dispatch",
     "moe",

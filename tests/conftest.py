@@ -57,7 +57,8 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "full: runs only with --full")
     if config.getoption("host_kernels"):
-        host_kernels.install(as_one_process=config.getoption("one_process"))
+        is_one = config.getoption("one_process")
+        host_kernels.install(host_kernels.HostGpus if is_one else host_kernels.HostProcesses)
         config.option.backend = "cuda"
     if size := config.getoption("ranks_per_domain"):
         os.environ["JAX_EP_RANKS_PER_NVLINK_DOMAIN"] = size

@@ -22,7 +22,7 @@ from jax_ep import _compat
 from jax_ep.backends import cuda, selection
 from jax_ep.network import domains
 from jax_ep.ops import primitives
-from jax_ep.runtime import native, session, stats
+from jax_ep.runtime import native, recovery, rendezvous, session, stats
 from jax_ep.runtime.nvshmem_transport import Heap, Nvshmem
 from jax_ep.runtime.peer_access import PeerAccess
 from jax_ep.runtime.topology import Topology
@@ -33,6 +33,7 @@ SOURCES = [
     "tests/native/host_rig.cc",
     "xla_ffi/handlers/handlers.cc",
     "xla_ffi/runtime/peer_access.cc",
+    "xla_ffi/runtime/recovery.cc",
     "xla_ffi/runtime/session.cc",
     "xla_ffi/runtime/workspace.cc",
     *toolchain.PROTOCOL_SOURCES,
@@ -43,17 +44,20 @@ _lower = cuda.lower
 _for_good = contextlib.ExitStack()
 
 
-def install(as_one_process=False):
-    """Call it before JAX starts its CPU client."""
+def install(make_transport, path=None):
+    """Call it before JAX starts its CPU client. `path` is from `build`."""
     global _library
     # Every rank blocks one of XLA's threads while it waits for the others.
     os.environ["PJRT_NPROC"] = "32"
     os.environ.setdefault("JAX_EP_WORKSPACE_BYTES", "48MiB")
     os.environ.setdefault("JAX_EP_TIMEOUT_S", "60")
     jax.config.update("jax_platforms", "cpu")
-    _library = build()
+    with tempfile.TemporaryDirectory() as directory:
+        _library = ctypes.CDLL(path or build(directory))
+    _library.host_handler.restype = ctypes.c_void_p
+    _library.host_failure.restype = ctypes.c_char_p
     register(_library)
-    _for_good.enter_context(session.using(HostGpus if as_one_process else HostProcesses))
+    _for_good.enter_context(session.using(make_transport))
 
 
 def is_installed():
@@ -105,6 +109,13 @@ class OnHost:
             connect_gpus=with_ordinals(_library.host_connect_gpus),
             read_stats=as_lines(_library.host_read_stats),
             disconnect=_library.host_disconnect,
+            recovery_status=as_lines(_library.host_recovery_status),
+            pause=_library.host_pause,
+            resume=lambda lost, program: _library.host_resume(
+                (ctypes.c_int * len(lost))(*lost), len(lost), ctypes.c_int64(program)
+            ),
+            give_up=lambda failure: _library.host_give_up(failure.encode()),
+            lost_processes=lambda: as_lines(_library.host_lost_processes)()[0],
         )
 
     def failure(self):
@@ -134,6 +145,24 @@ class HostProcesses(OnHost, Nvshmem):
         return np.vectorize(lambda device: device.id, [np.int32])(devices)
 
 
+class SharedFile(OnHost, Nvshmem):
+    """For real processes with a device each. They map one file, which holds their workspaces."""
+
+    def __init__(self, path):
+        super().__init__(Heap(), (domains.Reach("this host"),) * jax.process_count(), max_sms=2)
+        self.path = path
+
+    def _connect(self, config):
+        count, size = jax.process_count(), ctypes.c_int64(recovery.region_bytes(config))
+        with open(self.path, "a+b") as file:
+            file.truncate(count * config.workspace_bytes)
+            numbers = jax.process_index(), count, size, recovery.count_regions(config)
+            _library.host_connect_file(file.fileno(), *numbers)
+        rendezvous.all_gather("zeroing the flags", None, timeout_s=60)
+        chosen, _ = domains.subdivide((tuple(range(count)),), config.ranks_per_nvlink_domain, "")
+        self.adopt(Topology(chosen))
+
+
 class HostGpus(OnHost, PeerAccess):
     """The devices with these ordinals, or all, count as this process's GPUs."""
 
@@ -161,14 +190,10 @@ def compile_with(*arguments):
     toolchain.compile_with(*includes, *SOURCES, *arguments)
 
 
-def build():
-    with tempfile.TemporaryDirectory() as directory:
-        path = f"{directory}/host_kernels.so"
-        compile_with("-shared", "-fPIC", "tests/native/host_handlers.cc", "-o", path)
-        library = ctypes.CDLL(path)
-    library.host_handler.restype = ctypes.c_void_p
-    library.host_failure.restype = ctypes.c_char_p
-    return library
+def build(directory):
+    path = f"{directory}/host_kernels.so"
+    compile_with("-shared", "-fPIC", "tests/native/host_handlers.cc", "-o", path)
+    return path
 
 
 def lower_in_order(lower, operation, ctx, *operands, layout, **flags):

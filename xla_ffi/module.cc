@@ -1,5 +1,6 @@
 // The Python extension. jax_ep/runtime/native.py is its only importer.
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/set.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
@@ -12,6 +13,7 @@
 #include "xla_ffi/runtime/nvshmem.h"
 #include "xla_ffi/runtime/peer_access.h"
 #include "xla_ffi/runtime/qp_hook.h"
+#include "xla_ffi/runtime/recovery.h"
 #include "xla_ffi/runtime/session.h"
 #include "xla_ffi/runtime/workspace.h"
 
@@ -209,4 +211,15 @@ NB_MODULE(_jax_ep_native, module) {
   module.def("read_stats", session::read_stats, WithoutGil());
   module.def("disconnect", session::close, WithoutGil());
   module.def("failure", session::failure);
+
+  module.def("recovery_status", [] {
+    const Recovery::Status status = session::recovery().status();
+    return std::tuple(status.group, status.failure, status.is_loss, status.blamed, status.overdue);
+  });
+  module.def("pause", [] { return session::recovery().pause(); });
+  module.def("resume", [](const std::set<int>& lost, int64_t first_program) {
+    session::recovery().resume(lost, first_program);
+  });
+  module.def("give_up", [](const std::string& failure) { session::recovery().give_up(failure); });
+  module.def("lost_processes", [] { return session::recovery().lost_processes(); }, WithoutGil());
 }

@@ -30,6 +30,7 @@ FP8_GROUP = 128  # Channels per scale.
 # Markers in the tables.
 UNROUTED = -1
 DROPPED = -2
+LOST = -3  # Fills the `entry_rows` of a rank that the kernels have gone on without.
 
 
 class Encoding(enum.IntEnum):
@@ -54,7 +55,7 @@ class RoutingTables(NamedTuple):
 
     Attributes:
         owners: [T, K]. The rank that serves each of this rank's entries, or UNROUTED.
-        entry_rows: [R, T, K]. This rank's row for each rank's entries, UNROUTED or DROPPED.
+        entry_rows: [R, T, K]. This rank's row for each rank's entries, or a marker.
         group_sizes: [E / R].
         expert_counts: [E / R].
     """

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_ep.backends.interface import DROPPED, UNROUTED, Layout
+from jax_ep.backends.interface import LOST, UNROUTED, Layout
 from jax_ep.ops.all_gather import all_gather
 from jax_ep.ops.axes import allocate_like
 from jax_ep.ops.plan import Plan, name_for_checkpoints
@@ -79,7 +79,7 @@ def cut(whole: Plan, capacity: int) -> Cuts:
         loads = count_own_loads()[None] if heard is None else heard[:, :num_tokens]
         bounds = _find_bounds(loads, room, most_rounds)
         # Clipping changes nothing. It makes this branch copy the tables, so the other need not.
-        copy = jax.tree.map(lambda table: table.clip(DROPPED), whole)
+        copy = jax.tree.map(lambda table: table.clip(LOST), whole)
         return narrow(whole, bounds[0], bounds[1], capacity), copy, bounds
 
     fits = jnp.sum(_padded(counts, layout), axis=1).max() <= capacity
@@ -126,7 +126,7 @@ def narrow(whole: Plan, start: Array, end: Array, capacity: int) -> Plan:
     return dataclasses.replace(
         whole,
         _owners=jnp.where(is_served, whole._owners, UNROUTED),
-        _entry_rows=jnp.where(is_kept, before[rows], UNROUTED),
+        _entry_rows=jnp.where(is_kept, before[rows], jnp.where(rows == LOST, LOST, UNROUTED)),
         group_sizes=sizes,
         expert_counts=counts,
         _layout=dataclasses.replace(layout, capacity=capacity),

@@ -9,12 +9,13 @@ from jax import Array, lax
 from jax_ep.backends.interface import MAX_TOP_K, UNROUTED, Encoding, Layout, RoutingTables
 from jax_ep.ops import axes
 from jax_ep.ops.primitives import dispatch_p
+from jax_ep.runtime import session
 
 _MAX_WIDTH = 1024  # One warp moves a row, so a long message goes faster as several.
 
 
 def all_gather(values: Array, layout: Layout) -> Array:
-    """int32 [N] on each rank -> [R, N] on all. After a failure it is all -1.
+    """int32 counts [N] on each rank -> [R, N] on all. A lost rank's are 0, and a failure's all -1.
 
     It is a dispatch of tokens that each name every rank, whose plan is known without asking.
     """
@@ -40,4 +41,6 @@ def all_gather(values: Array, layout: Layout) -> Array:
         encoding=Encoding.EXACT,
         zero_tail=False,
     )
+    if session.may_lose_ranks():  # A lost rank's rows are poisoned.
+        gathered = jnp.maximum(gathered, jnp.minimum(gathered.max(), 0))
     return gathered.reshape(num_ranks, -1)[:, :length]

@@ -43,7 +43,8 @@ class Plan:
             `capacity`, and the rows past it are called the tail.
         expert_counts: int32 [E / R]. Real rows kept per local expert.
         num_dropped: int32 scalar. Rows that this rank had no room for.
-        num_invalid: int32 scalar. This rank's ids that are neither -1 nor in [0, E).
+        num_invalid: int32 scalar. This rank's ids that are neither -1 nor in [0, E), or whose
+            expert is on a lost rank.
         capacity: A Python int. The number of rows that `dispatch` returns on each rank.
     """
 

@@ -59,10 +59,13 @@ class Config:
         workspace_bytes: GPU memory that each process sets aside for its peers, outside XLA's pool.
             An operation that does not fit runs in several passes.
         timeout_s: How long to wait for another rank before giving up on it.
+        on_failure: `"raise"`, or `"continue"` to go on without a rank that has been silent for so
+            long. See `live_ranks`.
         num_sms: The most SMs that a kernel may use, or `"all"` of this process's share. That is the
             default, but across hosts only the low-latency calls take more than the NICs can feed,
-            and with `overlap` the default is 16.
+            and with `overlap` the default is 14 to 26, by the operation.
         overlap: Whether the kernels run on XLA's communication stream, beside other work.
+            `moe_mlp` then hides its exchanges behind its own products.
         chunk_tokens: Tokens per unit of work. By default, chosen from the shape.
         nvlink_domain: `"auto"`, or `"host"` to let no domain span hosts.
         ranks_per_nvlink_domain: Cuts the domains that are found into smaller ones.
@@ -80,6 +83,7 @@ class Config:
 
     workspace_bytes: int = _setting(quantities.read_bytes, default=480 << 20)
     timeout_s: float = _setting(quantities.read_seconds, default=600.0)
+    on_failure: str = _setting(quantities.one_of("raise", "continue"), default="raise")
     num_sms: int | str | None = _setting(quantities.read_count_or_all)
     overlap: bool = _setting(quantities.read_switch, default=False)
     chunk_tokens: int | None = _setting(quantities.read_count)

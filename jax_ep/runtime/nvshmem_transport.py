@@ -6,6 +6,7 @@ import dataclasses
 import os
 import re
 import socket
+from collections.abc import Collection
 from typing import Any
 
 import jax
@@ -13,7 +14,17 @@ import numpy as np
 
 from jax_ep.network import sysfs
 from jax_ep.network.domains import Domains, Reach, label_processes
-from jax_ep.runtime import build, environment, native, nvshmem, rdma, rendezvous, startup, topology
+from jax_ep.runtime import (
+    build,
+    environment,
+    native,
+    nvshmem,
+    rdma,
+    recovery,
+    rendezvous,
+    startup,
+    topology,
+)
 from jax_ep.runtime.config import Config
 from jax_ep.runtime.errors import CommunicationError, warn_of
 from jax_ep.runtime.native import KernelsUnavailable
@@ -39,6 +50,7 @@ class Nvshmem(Transport):
     reaches: tuple[Reach, ...] = ()
     max_sms: int = 0  # As in `Placement`.
     network_sms: int | None = None  # The default for a group that spans hosts by RDMA.
+    watcher: recovery.Watcher | None = None
 
     def check_config(self, config: Config) -> None:
         if self.heap.started is not None:
@@ -49,6 +61,9 @@ class Nvshmem(Transport):
             self._connect(config)
         except KernelsUnavailable as error:
             self.obstacle = str(error)
+        if self.generation and config.on_failure == "continue":
+            self.watcher = recovery.Watcher(self.extension, config.timeout_s)
+            self.allows_capture = False  # A graph would keep the group as it was.
 
     def adopt(self, arranged: Topology) -> None:
         self._topology, self.obstacle = arranged, arranged.network_obstacle
@@ -56,6 +71,8 @@ class Nvshmem(Transport):
         self.devices_in_use = jax.local_devices()[:1]
 
     def reconfigure(self, config: Config) -> None:
+        if self.watcher:
+            self.watcher.timeout_s = config.timeout_s
         if self.generation and (started := self.heap.started):
             self.wait_for_queued_work()
             self.adopt(topology.arrange(config, self.reaches, started.obstacle, self._topology))
@@ -69,6 +86,9 @@ class Nvshmem(Transport):
 
     def close(self, config: Config, has_failed: bool) -> None:
         all_are_well, step = False, "jax_ep.shutdown()"
+        if self.watcher:
+            self.watcher.stop()
+            has_failed |= bool(self.watcher.lost)
         try:
             if has_failed:
                 with contextlib.suppress(CommunicationError):
@@ -77,6 +97,12 @@ class Nvshmem(Transport):
                 all_are_well = all(rendezvous.all_gather(step, True, config.timeout_s))
         finally:
             _disconnect(self.heap, config, all_are_well)
+
+    def find_lost(self) -> Collection[int]:
+        if not self.watcher:
+            return ()
+        self.wait_for_queued_work()
+        return self.extension.lost_processes()
 
     def find_domains(self, config: Config) -> Domains | None:
         return self._topology.domains if self.generation else None
@@ -94,7 +120,7 @@ class Nvshmem(Transport):
                 )
             shape.spread = native.extension().Spread(*spread)
             check_limits(shape)
-            shape.check_workspace(len(self.reaches), config.workspace_bytes)
+            _check_workspace(shape, len(self.reaches), config)
         # Where every group spans hosts and domains, more SMs would only wait for the NICs.
         hosts = np.array([reach.host for reach in self.reaches])[endpoints]
         uses_nics = all((table != table[:, :1]).any(axis=1).all() for table in (hosts, labels))
@@ -105,10 +131,11 @@ class Nvshmem(Transport):
         peers = _find_peers(self.heap, config)
         heap, extension = self.heap, native.extension()
         header_bytes = extension.header_bytes(len(peers))
-        if config.workspace_bytes <= header_bytes:
+        sizes = recovery.region_bytes(config), recovery.count_regions(config)
+        if sizes[0] <= header_bytes:
             raise ValueError(
                 f"workspace_bytes={config.workspace_bytes} is too small: the flags of "
-                f"{len(peers)} processes alone need {header_bytes} bytes"
+                f"{len(peers)} processes alone need {header_bytes * sizes[1]} bytes"
             )
         sharers = collections.Counter(peer["gpu"] for peer in peers)
         num_sharers = sharers[peers[jax.process_index()]["gpu"]]
@@ -121,7 +148,7 @@ class Nvshmem(Transport):
         # This exchange is also the barrier after which every workspace's flags are zero.
         mapped = on_all_processes(
             "allocating the workspace",
-            lambda: extension.connect(ordinal, process, world, len(peers), config.workspace_bytes),
+            lambda: extension.connect(ordinal, process, world, len(peers), *sizes),
             config,
         )
         heap.num_bytes = max(heap.num_bytes, config.workspace_bytes)
@@ -135,6 +162,18 @@ class Nvshmem(Transport):
         self.max_sms = min(share_sms(p["num_sms"], p["cap"], sharers[p["gpu"]]) for p in peers)
         self.network_sms = rdma.network_sms()
         self.adopt(arranged)
+
+
+def _check_workspace(shape: Any, num_processes: int, config: Config) -> None:
+    try:
+        shape.check_workspace(num_processes, recovery.region_bytes(config))
+    except ValueError as error:
+        if (count := recovery.count_regions(config)) == 1:
+            raise
+        raise ValueError(
+            f'{error} With on_failure="continue" an operation has one part in {count} of the '
+            f"workspace, so workspace_bytes must be {count} times what it needs."
+        ) from None
 
 
 def _find_peers(heap: Heap, config: Config) -> list[dict[str, Any]]:

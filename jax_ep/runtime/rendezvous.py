@@ -50,6 +50,13 @@ def all_gather(step: str, message: Any, timeout_s: float) -> list[Any]:
     return [received[process] for process in sorted(received)]
 
 
+def reserve_directory() -> str:
+    """A round for keys of the caller's own."""
+    global _next_round
+    _next_round += 1
+    return _directory(_next_round - 1)
+
+
 def peek(step: str) -> list[Any]:
     """What others have already sent in the round that this process has yet to join."""
     return list(_read(step, _directory(_next_round)).values())

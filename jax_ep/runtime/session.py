@@ -105,8 +105,9 @@ def _configure(config: Config) -> None:
                 f"workspace_bytes is already {current().config.workspace_bytes}; "
                 "call jax_ep.shutdown() before changing it"
             )
-        check()  # Starting afresh would hide a failure.
-        shutdown()
+        _start_afresh()
+    elif has_workspaces and config.on_failure != current().config.on_failure:
+        _start_afresh()
     previous = _session
     transport = previous.transport if previous else _make_transport()
     transport.check_config(config)
@@ -123,6 +124,11 @@ def _configure(config: Config) -> None:
         transport.warn(is_new=previous is None)
     if previous is None and native.is_nvidia(jax.local_devices()[0]):
         _warn_of_mismatch()
+
+
+def _start_afresh() -> None:
+    check()  # It would hide a failure.
+    shutdown()
 
 
 def _warn_of_mismatch() -> None:
@@ -145,6 +151,28 @@ def nvlink_domains() -> tuple[tuple[int, ...], ...] | None:
     """
     config, transport = current()
     return transport.find_domains(config)
+
+
+def live_ranks() -> np.ndarray:
+    """Which processes the next program will use, as a bool array with an entry for each.
+
+    With `Config(on_failure="continue")`, the survivors of an expert group agree that a rank which
+    has been silent for `timeout_s` is lost. Between the same two programs they all get the same
+    answer. It is True for the processes of other groups, and always True without that setting.
+
+    It first waits for the work that is queued, and for any agreement that is under way.
+
+    Raises:
+        CommunicationError: The group cannot go on, or has gone on without this process.
+    """
+    live = np.ones(jax.process_count(), bool)
+    live[list(current().transport.find_lost())] = False
+    check(wait=False)
+    return live
+
+
+def may_lose_ranks() -> bool:
+    return current().config.on_failure == "continue"
 
 
 def _agree_on(config: Config) -> None:
@@ -185,6 +213,8 @@ def shutdown() -> None:
 
 def check(*, wait: bool = True) -> None:
     """Raises `CommunicationError` if an earlier operation failed.
+
+    With `on_failure="continue"`, a loss that this process survives is no error.
 
     Args:
         wait: First wait for the work that is queued on this process's GPUs, or for its failure.

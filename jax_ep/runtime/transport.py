@@ -98,6 +98,10 @@ class Transport:
         """`shape` is the extension's. Raises ValueError if the workspace is too small for it."""
         raise KernelsUnavailable(self.obstacle)
 
+    def find_lost(self) -> Collection[int]:
+        """The processes that the next program will go without."""
+        return ()
+
     def failure(self) -> str:
         return native.failure()
 

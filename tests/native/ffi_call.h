@@ -138,6 +138,10 @@ class FfiCall {
       args->device_ordinal = reinterpret_cast<FfiCall*>(args->ctx)->device_;
       return nullptr;
     };
+    api.XLA_FFI_RunId_Get = [](XLA_FFI_RunId_Get_Args* args) -> XLA_FFI_Error* {
+      args->run_id = 0;
+      return nullptr;
+    };
     return api;
   }
 

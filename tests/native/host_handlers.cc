@@ -1,14 +1,18 @@
 // Lets XLA on CPU call the real FFI handlers, with a host rig where they expect GPUs. Each CPU
 // device is one of the rig's processes, and its stream is that process's launcher.
 // tests/host_kernels.py loads this.
+#include <sys/mman.h>
+
 #include <array>
 #include <utility>
 
+#include "tests/native/host_network.h"
 #include "tests/native/rig.h"
 #include "xla_ffi/handlers/handlers.h"
 #include "xla_ffi/protocol/report.h"
 #include "xla_ffi/runtime/peer_access.h"
-#include "xla_ffi/runtime/session.h"
+#include "xla_ffi/runtime/recovery.h"
+#include "xla_ffi/runtime/workspace.h"
 
 namespace jax_ep {
 namespace {
@@ -30,7 +34,7 @@ XLA_FFI_Error* execute(XLA_FFI_CallFrame* frame) {
   device.struct_size = XLA_FFI_DeviceOrdinal_Get_Args_STRUCT_SIZE;
   device.ctx = frame->ctx;
   if (XLA_FFI_Error* error = frame->api->XLA_FFI_DeviceOrdinal_Get(&device)) return error;
-  calling_process = device.device_ordinal;
+  calling_process = device.device_ordinal % 8;  // Those of later processes are far apart.
 
   XLA_FFI_Api api = *frame->api;
   api.XLA_FFI_Stream_Get = get_stream;
@@ -78,7 +82,31 @@ class RigTransport : public Transport {
   bool is_open_ = true;
 };
 
+// For a real process with one device. Its memory and its network last until it exits.
+class SharedFile : public Recovery {
+ public:
+  using Recovery::Recovery;
+
+  void close(const std::vector<Member>&, bool) override { forget_failure(); }
+};
+
 }  // namespace
+
+// The file holds all processes' workspaces, one after another.
+extern "C" void host_connect_file(int file, int process, int num_processes, int64_t region_bytes,
+                                  int num_regions) {
+  const int64_t num_bytes = region_bytes * num_regions;
+  void* all = mmap(nullptr, num_processes * num_bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+  std::vector<char*> workspaces;
+  for (int i = 0; i < num_processes; ++i) {
+    workspaces.push_back(static_cast<char*>(all) + i * num_bytes);
+  }
+  std::vector<Member> regions = open_regions(0, process, workspaces, region_bytes, num_regions);
+  for (Member& region : regions) {
+    region.endpoint.network_context = new testing::HostNic(region.endpoint.workspaces, process);
+  }
+  session::open([&] { return std::make_unique<SharedFile>(regions); });
+}
 
 // No program may be running.
 extern "C" void host_connect(int num_processes, int64_t num_workspace_bytes) {
@@ -133,6 +161,25 @@ extern "C" const char* host_read_stats() {
   std::string lines;
   for (uint64_t total : session::read_stats()) lines += std::to_string(total) + "\n";
   return keep(lines);
+}
+
+extern "C" const char* host_recovery_status() {
+  const Recovery::Status status = session::recovery().status();
+  return keep(as_json(status.group) + "\n\"" + status.failure + "\"\n" +
+              std::to_string(status.is_loss) + "\n" + as_json(status.blamed) + "\n" +
+              as_json(status.overdue));
+}
+
+extern "C" int host_pause() { return session::recovery().pause(); }
+
+extern "C" void host_resume(const int* lost, int count, int64_t first_program) {
+  session::recovery().resume({lost, lost + count}, first_program);
+}
+
+extern "C" void host_give_up(const char* failure) { session::recovery().give_up(failure); }
+
+extern "C" const char* host_lost_processes() {
+  return keep(as_json(session::recovery().lost_processes()));
 }
 
 extern "C" void host_disconnect(bool all_are_well) { session::close(all_are_well); }

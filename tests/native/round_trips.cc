@@ -165,9 +165,13 @@ void print_trips(const char* name, Operation operation, int domain_size, int num
     count([&](const Simulation& all) { all.action(address); }); \
   }
 #define JAX_EP_SIZE(bytes) JAX_EP_PLAIN(read##bytes, load) JAX_EP_PLAIN(write##bytes, store)
-JAX_EP_SIZE(1)
-JAX_EP_SIZE(2)
-JAX_EP_SIZE(4) JAX_EP_SIZE(8) JAX_EP_SIZE(16) JAX_EP_SIZE(_range)
+JAX_EP_SIZE(1);
+JAX_EP_SIZE(2);
+JAX_EP_SIZE(4);
+JAX_EP_SIZE(8);
+JAX_EP_SIZE(16);
+JAX_EP_SIZE(_range);
+
 // A relaxed update, such as drawing a ticket, passes on no time.
 #define JAX_EP_UPDATE(T, bits, name)                                                         \
   extern "C" T __tsan_atomic##bits##_fetch_##name(volatile T* word, T value, int order) {    \
@@ -193,20 +197,22 @@ JAX_EP_SIZE(4) JAX_EP_SIZE(8) JAX_EP_SIZE(16) JAX_EP_SIZE(_range)
     return __atomic_compare_exchange_n(word, expected, value, false, __ATOMIC_SEQ_CST,         \
                                        __ATOMIC_SEQ_CST);                                      \
   }
-    JAX_EP_ATOMICS(uint8_t, 8) JAX_EP_ATOMICS(uint32_t, 32) JAX_EP_ATOMICS(uint64_t, 64)
+JAX_EP_ATOMICS(uint8_t, 8);
+JAX_EP_ATOMICS(uint32_t, 32);
+JAX_EP_ATOMICS(uint64_t, 64);
 
-        extern "C" {
-  void __tsan_init() {}
-  void __tsan_func_entry(void*) {}
-  void __tsan_func_exit() {}
-  void __tsan_vptr_update(void**, void*) {}
+extern "C" {
+void __tsan_init() {}
+void __tsan_func_entry(void*) {}
+void __tsan_func_exit() {}
+void __tsan_vptr_update(void**, void*) {}
 
-  // The program is linked with --wrap=memcpy.
-  void* __real_memcpy(void* to, const void* from, size_t num_bytes);
-  void* __wrap_memcpy(void* to, const void* from, size_t num_bytes) {
-    count([&](const Simulation& all) { all.copy(to, from); });
-    return __real_memcpy(to, from, num_bytes);
-  }
+// The program is linked with --wrap=memcpy.
+void* __real_memcpy(void* to, const void* from, size_t num_bytes);
+void* __wrap_memcpy(void* to, const void* from, size_t num_bytes) {
+  count([&](const Simulation& all) { all.copy(to, from); });
+  return __real_memcpy(to, from, num_bytes);
+}
 }
 
 }  // namespace jax_ep::testing

@@ -90,7 +90,7 @@ ffi::Error guard(const std::function<std::string()>& action) try {
 }
 
 // Has the session's transport call `operation`. A group of one needs no session.
-ffi::Error launch(cudaStream_t stream, int32_t device, const Attributes& attributes,
+ffi::Error launch(cudaStream_t stream, int32_t device, ffi::RunId run, const Attributes& attributes,
                   Scratch scratch, const std::function<void(const Context&)>& operation) {
   Group group;
   const auto kernels = [&] {
@@ -111,7 +111,9 @@ ffi::Error launch(cudaStream_t stream, int32_t device, const Attributes& attribu
       return std::string();
     }
     Transport& transport = session::transport();
-    group = attributes.find_group(transport.endpoint(device));
+    group = transport.find_group(device, run.run_id, [&](const Endpoint& endpoint) {
+      return attributes.find_group(endpoint);
+    });
     return transport.launch(group, kernels);
   });
 }
@@ -119,7 +121,11 @@ ffi::Error launch(cudaStream_t stream, int32_t device, const Attributes& attribu
 auto bind_stream() { return ffi::Ffi::Bind().Ctx<ffi::PlatformStream<cudaStream_t>>(); }
 
 auto bind_exchange() {
-  return bind_stream().Ctx<ffi::DeviceOrdinal>().Attrs<Attributes>().Ret<Scratch>();
+  return bind_stream()
+      .Ctx<ffi::DeviceOrdinal>()
+      .Ctx<ffi::RunId>()
+      .Attrs<Attributes>()
+      .Ret<Scratch>();
 }
 
 // For an operation whose first arguments are a plan's tables.
@@ -132,13 +138,13 @@ auto bind_routed() {
 }
 
 template <auto kOperation>
-constexpr auto kRouted = [](cudaStream_t stream, int32_t device, Attributes attributes,
-                            Result<Scratch> scratch, Integers<2> owners, Integers<3> entry_rows,
-                            Integers<1> group_sizes, Integers<1> expert_counts,
-                            auto... operands) -> ffi::Error {
+constexpr auto kRouted = [](cudaStream_t stream, int32_t device, ffi::RunId run,
+                            Attributes attributes, Result<Scratch> scratch, Integers<2> owners,
+                            Integers<3> entry_rows, Integers<1> group_sizes,
+                            Integers<1> expert_counts, auto... operands) -> ffi::Error {
   const RoutingTables routing =
       routing_of(owners, entry_rows, group_sizes, expert_counts, attributes.capacity);
-  return launch(stream, device, attributes, *scratch, [&](const Context& context) {
+  return launch(stream, device, run, attributes, *scratch, [&](const Context& context) {
     kOperation({context, attributes, routing, {}}, operands...);
   });
 };
@@ -151,16 +157,17 @@ auto bind_planning() {
 }
 
 template <auto kOperation>
-constexpr auto kPlanning =
-    [](cudaStream_t stream, int32_t device, Attributes attributes, Result<Scratch> scratch,
-       Result<Integers<2>> owners, Result<Integers<3>> entry_rows, Result<Integers<1>> group_sizes,
-       Result<Integers<1>> expert_counts, Result<Integers<0>> num_dropped,
-       Result<Integers<0>> num_invalid, Integers<2> expert_ids, auto... operands) -> ffi::Error {
+constexpr auto kPlanning = [](cudaStream_t stream, int32_t device, ffi::RunId run,
+                              Attributes attributes, Result<Scratch> scratch,
+                              Result<Integers<2>> owners, Result<Integers<3>> entry_rows,
+                              Result<Integers<1>> group_sizes, Result<Integers<1>> expert_counts,
+                              Result<Integers<0>> num_dropped, Result<Integers<0>> num_invalid,
+                              Integers<2> expert_ids, auto... operands) -> ffi::Error {
   const RoutingTables routing =
       routing_of(*owners, *entry_rows, *group_sizes, *expert_counts, attributes.capacity);
   const Planning planning{expert_ids.typed_data(), static_cast<int>(attributes.alignment),
                           num_dropped->typed_data(), num_invalid->typed_data()};
-  return launch(stream, device, attributes, *scratch, [&](const Context& context) {
+  return launch(stream, device, run, attributes, *scratch, [&](const Context& context) {
     kOperation({context, attributes, routing, planning}, operands...);
   });
 };

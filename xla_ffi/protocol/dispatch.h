@@ -81,7 +81,7 @@ class Dispatcher {
 
     const bool is_last_pass = pass_.tokens.end == routing_.num_tokens;
     if (is_last_pass) clear_unused_rows([] { return true; });
-    clear_lost_rows();
+    poison_lost_rows();
     const Span entries = pass_.tokens.times(routing_.top_k);
     const int num_parts = args_.dots == nullptr ? 1 : num_table_parts(entries.size());
     worker_.share(group_.size > 1 ? num_parts : 0, [&](int part) {
@@ -298,13 +298,13 @@ class Dispatcher {
   }
 
   // Tables that `plan` has not made since a rank was lost may still give rows to its tokens.
-  JAX_EP_WORKER void clear_lost_rows() {
+  JAX_EP_WORKER void poison_lost_rows() {
     const Span entries = pass_.tokens.times(routing_.top_k);
     worker_.share(group_.num_lost, [&](int index) {
       const int32_t* rows = routing_.entry_rows_of(group_.lost[index]);
       JAX_EP_ROLLED
       for (int entry = entries.begin; entry < entries.end && rows[entry] != kLost; ++entry) {
-        if (routing_.is_row(rows[entry])) fill_rows({rows[entry], rows[entry] + 1}, 0);
+        if (routing_.is_row(rows[entry])) fill_rows({rows[entry], rows[entry] + 1}, kPoisonByte);
       }
     });
   }

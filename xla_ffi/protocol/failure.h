@@ -66,6 +66,7 @@ class FailureReporter {
       report_.processes[rank] = group_.processes[rank];
       report_.original_ranks[rank] = group_.original(rank);
       report_.missing[rank] = false;
+      report_.overdue[rank] = RankAtomic::peek(call_.counters->was_awaited[rank]) > 1;
     }
   }
 

@@ -29,7 +29,8 @@ JAX_EP_COLD bool poll_word(const Call& call, uint64_t& word, int num_ignored_bit
       if (hello != stamp) group.peer_state(peer).lateness.extend(start, start + waited_ns);
     }
     if (must_give_up(call, waited_ns) || is_mismatch(hello, stamp)) {
-      RankAtomic::poke(call.counters->was_awaited[peer], 1u);
+      const bool is_overdue = waited_ns > group.timeout_ns / 2;
+      RankAtomic::raise_to(call.counters->was_awaited[peer], 1u + is_overdue);
       record_failure(call, Failure::kMissing);  // FailureReporter refines this.
       return false;
     }

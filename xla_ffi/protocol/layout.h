@@ -118,6 +118,7 @@ struct Report {
   uint64_t timeout_ns;
   int32_t processes[kMaxRanks], original_ranks[kMaxRanks];
   bool missing[kMaxRanks];
+  bool overdue[kMaxRanks];  // Awaited for most of the timeout, whether or not it spoke up later.
 };
 
 // The parts of an operation whose items are counted. Each has those that it needs.
@@ -132,8 +133,9 @@ struct Counters {
   alignas(32) uint32_t num_items_done[static_cast<int>(Phase::kNumPhases)];
   uint32_t num_invalid;
   uint32_t failure;
-  uint32_t was_awaited[kMaxRanks];  // Peers that a worker was waiting for when it gave up.
-  uint32_t awaited_debtor;          // Likewise for a receipt that was owed: 1 + the process, or 0.
+  // 1 for a peer that a worker was waiting for when it gave up, and 2 if that was overdue.
+  uint32_t was_awaited[kMaxRanks];
+  uint32_t awaited_debtor;  // Likewise for a receipt that was owed: 1 + the process, or 0.
 };
 
 // What a rank knows of another process, or of its own.

@@ -6,8 +6,7 @@
 #include <cstring>
 #include <stdexcept>
 
-#include "xla_ffi/protocol/report.h"
-#include "xla_ffi/runtime/session.h"
+#include "xla_ffi/runtime/recovery.h"
 #include "xla_ffi/runtime/workspace.h"
 
 // The function of this name in the loaded library, with the type that the header declares.
@@ -52,17 +51,14 @@ std::vector<char*> allocate(int process, const std::vector<int>& world, int num_
   return workspaces;
 }
 
-// It has one member.
-class Nvshmem : public Transport {
+class Nvshmem : public Recovery {
  public:
-  using Transport::Transport;
-
-  const Endpoint& endpoint(int) const override { return members[0].endpoint; }
-  std::string failure() const override { return read_report(*members[0].endpoint.report); }
+  using Recovery::Recovery;
 
   // It does not wait for the GPU, whose queue may never drain after a failure. NVSHMEM keeps the
   // memory for the next `allocate`.
   void close(const std::vector<Member>& all, bool all_are_well) override {
+    forget_failure();
     on_gpu(members[0].ordinal, [&] {
       for (const Member& member : all) close_endpoint(member.endpoint);
       if (all_are_well) JAX_EP_NVSHMEM(nvshmem_free)(members[0].endpoint.port().workspace);
@@ -120,12 +116,13 @@ void start(const std::string& unique_id, int pe, int num_pes) {
 }
 
 std::vector<int> connect(int ordinal, int process, const std::vector<int>& world, int num_processes,
-                         int64_t num_workspace_bytes) {
+                         int64_t num_region_bytes, int num_regions) {
   on_gpu(ordinal, [&] {
     session::open([&] {
-      const auto workspaces = allocate(process, world, num_processes, num_workspace_bytes);
-      const Member member{ordinal, open_endpoint(process, workspaces, num_workspace_bytes)};
-      return std::make_unique<Nvshmem>(std::vector{member});
+      const auto workspaces =
+          allocate(process, world, num_processes, num_region_bytes * num_regions);
+      return std::make_unique<Nvshmem>(
+          open_regions(ordinal, process, workspaces, num_region_bytes, num_regions));
     });
   });
   return session::transport().endpoint(ordinal).mapped();

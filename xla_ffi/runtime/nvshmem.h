@@ -28,7 +28,7 @@ void start(const std::string& unique_id, int pe, int num_pes);
 // Opens the session, with a workspace in each process of the world, which lists them in the order
 // of their PEs. Returns the processes whose workspaces are mapped here.
 std::vector<int> connect(int ordinal, int process, const std::vector<int>& world, int num_processes,
-                         int64_t num_workspace_bytes);
+                         int64_t num_region_bytes, int num_regions);
 
 // Lets the kernels of a CUmodule call NVSHMEM, from now on.
 void attach(void* module);

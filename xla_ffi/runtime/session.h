@@ -20,11 +20,18 @@ struct Member {
 // What depends on how the workspaces are mapped: by NVSHMEM, or by peer access.
 class Transport {
  public:
+  using GroupFinder = std::function<Group(const Endpoint&)>;
+
   explicit Transport(std::vector<Member> members) : members(std::move(members)) {}
   virtual ~Transport() = default;
 
   // `device` is what XLA tells a handler. Throws if it has no workspace.
   virtual const Endpoint& endpoint(int device) const = 0;
+
+  // For one operation of the execution that XLA calls `run_id`.
+  virtual Group find_group(int device, int64_t /*run_id*/, const GroupFinder& find) {
+    return find(endpoint(device));
+  }
 
   // Calls `kernels`, which launches one operation of the group. Returns a failure, or "".
   virtual std::string launch(const Group&, const std::function<void()>& kernels) {

@@ -40,6 +40,16 @@ Endpoint open_endpoint(int process, std::vector<char*> workspaces, int64_t num_w
   return {process, std::move(workspaces), num_workspace_bytes, state, report};
 }
 
+std::vector<Member> open_regions(int ordinal, int process, std::vector<char*> workspaces,
+                                 int64_t num_region_bytes, int num_regions) {
+  std::vector<Member> regions;
+  for (int index = 0; index < num_regions; ++index) {
+    regions.push_back({ordinal, open_endpoint(process, workspaces, num_region_bytes)});
+    for (char*& workspace : workspaces) workspace += workspace == nullptr ? 0 : num_region_bytes;
+  }
+  return regions;
+}
+
 void close_endpoint(const Endpoint& endpoint) {
   const auto closed = std::make_unique<RankState>();
   closed->is_closed = true;

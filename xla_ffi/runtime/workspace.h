@@ -7,6 +7,7 @@
 
 #include "xla_ffi/protocol/endpoint.h"
 #include "xla_ffi/protocol/operations.h"
+#include "xla_ffi/runtime/session.h"
 
 namespace jax_ep {
 
@@ -18,6 +19,10 @@ void on_gpu(int ordinal, const std::function<void()>& action);
 // Prepares this process's workspace on the current GPU. No peer may use it before this returns.
 // The endpoint's state and report are never freed, because a CUDA graph may still point to them.
 Endpoint open_endpoint(int process, std::vector<char*> workspaces, int64_t num_workspace_bytes);
+
+// An endpoint for each of the regions into which the workspaces are cut. See recovery.h.
+std::vector<Member> open_regions(int ordinal, int process, std::vector<char*> workspaces,
+                                 int64_t num_region_bytes, int num_regions);
 
 // Makes any later launch fail without touching a workspace, and clears the report for it. No
 // operation may be running.

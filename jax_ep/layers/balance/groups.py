@@ -16,6 +16,7 @@ from jax_ep.ops import axes, counting, domains
 from jax_ep.ops.all_gather import all_gather
 from jax_ep.ops.arguments import as_integer, as_real
 from jax_ep.ops.plan import as_num_experts
+from jax_ep.runtime import session
 
 DEFAULT_MAX_IMBALANCE = 1.05
 
@@ -46,6 +47,11 @@ class Balance:
         if placement is not None:
             slots.check_placement(given, num_slots, num_experts)
         num_spare = as_integer("spare_experts", num_spare, least=0)
+        if num_spare and session.may_lose_ranks():
+            raise ValueError(
+                'spare_experts cannot be used with on_failure="continue", because a lost rank '
+                "would seem idle; use replicas from place_experts"
+            )
         max_imbalance, lending = _as_imbalance(max_imbalance), None
         if num_spare and (domain_size := domains.most_ranks(num_ranks)) > 1:
             # A rank can borrow no more experts than its neighbours have.
@@ -85,7 +91,7 @@ class Balance:
 
     def count_routed(self, ids: Array, group_counts: Array, layout: Layout) -> Array:
         """[E]: all ranks' entries for each expert."""
-        if self.slots is None and self.lending is None:
+        if self.slots is None and self.lending is None and not session.may_lose_ranks():
             return group_counts.ravel()
         own = counting.count_each(axes.gather([ids])[0], self.num_experts)
         return all_gather(own, layout).sum(axis=0, dtype=jnp.int32)

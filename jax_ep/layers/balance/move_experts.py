@@ -13,8 +13,10 @@ from jax.typing import ArrayLike
 from jax_ep.backends.interface import Layout
 from jax_ep.layers.balance.slots import as_slots, read
 from jax_ep.ops import axes, domains, splits
+from jax_ep.ops.all_gather import all_gather
 from jax_ep.ops.fetch import fetch, flatten_items
 from jax_ep.ops.plan import as_backend
+from jax_ep.runtime import session
 
 _Tree = TypeVar("_Tree")
 
@@ -32,7 +34,7 @@ def move_experts(
     A rank copies from its own experts if it can, and otherwise from its NVLink domain if it can.
     The temporary memory is about twice one rank's slots. The gradient of an expert is the sum of
     those of its copies. An expert that cannot be found is a `ValueError`, but if the slots are
-    traced, its slot holds zeros.
+    traced, its slot holds zeros. An expert whose only copies were on lost ranks is all NaN.
 
     Outside `shard_map`, Explicit axes on the other dimensions stay as they are, and arrays are
     gathered along other Auto axes. Experts that do not divide among the ranks are first gathered
@@ -110,6 +112,9 @@ def _choose_sources(wanted: Array, held: Array, layout: Layout) -> Array:
     # Counting around the ring spreads the takers over an expert's copies.
     distances = (givers[None] - takers[:, None]) % num_ranks
     distances += jnp.where(domains.find_neighbours(layout)[takers][:, givers], 0, num_ranks)
+    if session.may_lose_ranks():  # A lost rank comes last, and its copy arrives as NaN.
+        is_live = all_gather(jnp.ones(1, jnp.int32), layout)[:, 0] > 0
+        distances += jnp.where(is_live[givers], 0, 2 * num_ranks)[None]
     is_source = (wanted[:, None] == held[None]) & (wanted[:, None] >= 0)
-    nearest = jnp.where(is_source, distances, 2 * num_ranks).argmin(axis=1).astype(jnp.int32)
+    nearest = jnp.where(is_source, distances, 4 * num_ranks).argmin(axis=1).astype(jnp.int32)
     return jnp.where(is_source.any(axis=1), nearest, -1)

@@ -56,8 +56,7 @@ def place_experts(
         previous: [num_slots], the slots in use. Nothing moves while every expert has a live slot
             and the busiest rank is within 5% of a fresh placement's. Otherwise few experts move,
             preferably within a domain, and one that stays on its rank stays in its slot.
-        live: bool [R]. The other ranks' slots are left empty. That does not make a job survive a
-            dead rank.
+        live: bool [R]. The other ranks' slots are left empty. See `live_ranks`.
 
     Returns:
         int32 [num_slots]: the expert in each slot, or -1. Rank r has slots `r * num_slots / R` and
