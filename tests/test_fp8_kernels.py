@@ -9,8 +9,8 @@ import pytest
 
 from jax_ep import Quantized, dequantize, grouped_matmul
 from jax_ep.matmul import activations, fused, groups, quantized
+from tests.matmuls import assert_same, awkward_sizes, on_hopper, reference_groups
 from tests.test_fp8_mlp import MATRICES, draw_layer, program, reference
-from tests.test_grouped_matmul import assert_same, awkward_sizes, on_hopper, reference_groups
 from tests.test_mlp import ranks
 from tests.test_quantized import FP8, ROWS, WEIGHTS, draw, draw_quantized, exact
 

@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 import jax_ep
 from jax_ep import Quantized
 from jax_ep.matmul import implementations
-from tests.test_grouped_matmul import assert_same, cube, may_fall_back, on_8_cpus
+from tests.matmuls import assert_same, cube, may_fall_back, on_8_cpus
 from tests.test_mlp import EXPERTS, layer, lower_for_hopper, passes, ranks
 from tests.test_quantized import FP8, ROWS, WEIGHTS, draw, exact, numpy_quantize
 

@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec as P
 
 import jax_ep
 from jax_ep.matmul import activations, fused, hopper
-from tests.test_grouped_matmul import CPUS, assert_same, cube, may_fall_back, on_8_cpus, on_hopper
+from tests.matmuls import CPUS, assert_same, cube, may_fall_back, on_8_cpus, on_hopper
 
 EXPERTS, TOP_K = 8, 3
 BIASES = ("gate_bias", "up_bias", "down_bias")

@@ -13,14 +13,14 @@ from jax.sharding import PartitionSpec as P
 
 import jax_ep
 from jax_ep import Quantized, dequantize, grouped_matmul, quantize
-from tests.test_grouped_matmul import (
+from tests.matmuls import (
     assert_same,
     cube,
-    lower_for,  # noqa: F401
     may_fall_back,
     on_8_cpus,
     reference_groups,
 )
+from tests.test_grouped_matmul import lower_for  # noqa: F401
 from tests.test_mlp import ranks
 
 FP8, ROWS, WEIGHTS = jnp.float8_e4m3fn, (1, 128), (128, 128)

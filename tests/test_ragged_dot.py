@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec as P
 import jax_ep
 from jax_ep.matmul import any_device, hopper, implementations, xla
 from jax_ep.matmul.product import FACTORS, Product
-from tests.test_grouped_matmul import assert_same, biased_passes, draw, draw_bias, passes
+from tests.matmuls import assert_same, biased_passes, draw, draw_bias, passes
 
 BFLOAT16, CPUS = np.dtype(jnp.bfloat16), jax.devices("cpu")
 

@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 import jax_ep
 from jax_ep.layers import mlp
 from tests import test_fp8_mlp
-from tests.test_grouped_matmul import assert_same, may_fall_back, on_hopper
+from tests.matmuls import assert_same, may_fall_back, on_hopper
 from tests.test_mlp import EXPERTS, KERNELS, check, draw, lower_for_hopper, ranks, run
 from tests.test_quantized import FP8
 

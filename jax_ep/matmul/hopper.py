@@ -183,7 +183,7 @@ def each_weights(
 def quantize(array: Array, *, block: Block) -> Quantized:
     stack = array.reshape(-1, *array.shape[-2:])
     call = jax.ffi.ffi_call("jax_ep_quantize", _quantized_like(stack.shape, block[0]))
-    results = call(stack, has_square_blocks=block[0] > 1, floor=np.float32(fp8.LOWEST_FLOOR))
+    results = call(stack, has_square_blocks=block[0] > 1)
     return Quantized(*(x.reshape(*array.shape[:-2], *x.shape[1:]) for x in results))
 
 

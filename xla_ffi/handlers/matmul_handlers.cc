@@ -231,7 +231,7 @@ Problem activation_grad(Arrays& arrays, int64_t number) {
 }
 
 // An array [count, height, width] gives its values and scales.
-Quantization quantize(Arrays& arrays, bool has_square_blocks, float floor) {
+Quantization quantize(Arrays& arrays, bool has_square_blocks) {
   const Array array = arrays.take_operand();
   const ffi::DataType type = array.element_type();
   const int count = size_of(array, 0), height = size_of(array, 1), width = size_of(array, 2);
@@ -247,7 +247,6 @@ Quantization quantize(Arrays& arrays, bool has_square_blocks, float floor) {
           height,
           width,
           has_square_blocks,
-          floor,
           {data_of(arrays.take_result(), ffi::F8E4M3FN, {count, height, width}),
            data_of<float>(arrays.take_result(), ffi::F32, {count, num_down, count_blocks(width)})}};
 }
@@ -274,7 +273,7 @@ auto bind_arrays() {
 }
 auto bind_tail() { return bind_arrays().Attr<bool>("zero_tail"); }
 auto bind_activation() { return bind_arrays().Attr<int64_t>("activation"); }
-auto bind_blocks() { return bind_arrays().Attr<bool>("has_square_blocks").Attr<float>("floor"); }
+auto bind_blocks() { return bind_arrays().Attr<bool>("has_square_blocks"); }
 
 template <auto kDescribe, auto kBind>
 FfiTarget target(const char* name) {

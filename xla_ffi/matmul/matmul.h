@@ -67,14 +67,14 @@ struct Problem {
 // Allocates nothing and never waits, so it can be captured in a graph. Throws if CUDA refuses.
 void launch(const Problem& problem, cudaStream_t stream);
 
-// [count, height, width] becomes `result`, with the bits of jax_ep/backends/fp8.py.
+// [count, height, width] becomes `result`, with the bits of jax_ep/backends/fp8.py and its lowest
+// floor.
 struct Quantization {
   enum class Type { kBfloat16, kFloat16, kFloat32 } type;
   const void* array;
   int64_t count;
   int height, width;  // The width is a multiple of 8.
   bool has_square_blocks;
-  float floor;  // Of a block's largest magnitude.
   Quantized result;
 };
 

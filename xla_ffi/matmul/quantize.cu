@@ -63,7 +63,7 @@ __global__ void __launch_bounds__(kNumThreads, sizeof(T) == 2 ? 4 : 2)
     if (i == 0 || !job.has_square_blocks) {
       const uint32_t own =
           job.has_square_blocks ? largest_by_row[threadIdx.x % 16] : largest_of(vector);
-      scale = fp8::scale_for(largest_in_row(own, job.floor), /*power_of_two=*/false);
+      scale = fp8::scale_for(largest_in_row(own, fp8::kLowestFloor), /*power_of_two=*/false);
       const int64_t index = job.has_square_blocks ? blockIdx.x : row_of(i) * num_across + across;
       const bool leads = (job.has_square_blocks ? threadIdx.x : threadIdx.x % 16) == 0;
       ptx::store_if(leads && is_real(i), job.result.scales + index, scale);

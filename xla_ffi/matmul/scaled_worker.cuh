@@ -10,7 +10,7 @@ namespace jax_ep::matmul::scaled {
 
 // A worker warp's share of the slab: every eighth pair of rows. epilogues.cuh has the interface.
 template <class Form>
-struct SlabReader {
+struct SlabShare {
   static constexpr Product kProduct = Form::kProduct;
   static constexpr bool kQuantizes = Form::kIsFp8;
   // An arrival at the other block can overtake this block's loads.
@@ -214,7 +214,7 @@ __device__ __forceinline__ void multiply_tiles(const Params& params, typename Fo
   for (Tile tile; queue.take(tile); ring.advance()) {
     const Strip strip = Form::strip_of(tile);
     multiply_tile<Form>(params, shared, tile, strip, warp, ring);
-    const SlabReader<Form> slab{params, shared, tile, strip, warp, static_cast<int>(ring.slot())};
+    const SlabShare<Form> slab{params, shared, tile, strip, warp, static_cast<int>(ring.slot())};
     params.problem.has_float32_results ? slab.close() : finish<__nv_bfloat16>(slab);
   }
 }
