@@ -54,6 +54,13 @@ def test_survivors_go_on_after_a_killed_rank_and_then_a_late_one(job, scenario, 
 
 
 @pytest.mark.full
+def test_no_wait_after_a_loss_is_endless_or_in_vain(job):
+    statuses, logs = job("stop")
+    assert ["survived" in log for log in logs] == [True, True, False, True]
+    assert statuses == [0, 0, -signal.SIGKILL, 0]
+
+
+@pytest.mark.full
 def test_the_example_is_whole_again(job):
     statuses, logs = job("example")
     assert "step 3: lost process [3]" in logs[0] and "3 of 4 ranks left" in logs[0]

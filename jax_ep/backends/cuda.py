@@ -58,6 +58,7 @@ def lower(
         "encoding": np.int32(encoding),
         "zero_tail": bool(zero_tail),
         "is_direct": shape.is_direct,
+        "is_planned": layout.is_planned,
     }
     scratch = _compat.aval_like(ctx.avals_out[0], (shape.scratch_bytes(),), np.dtype(np.uint8))
 

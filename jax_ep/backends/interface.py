@@ -81,6 +81,7 @@ class Layout:
     Attributes:
         axis_sizes: Those of the mesh axes along which the plan differs from device to device.
         is_direct: Set by `low_latency_combine`, whose sums bypass the gateways between domains.
+        is_planned: False for tables that `plan` did not make, which stay valid when a rank is lost.
     """
 
     axis_names: tuple[Hashable, ...]
@@ -91,6 +92,7 @@ class Layout:
     backend: str
     is_direct: bool = False
     axis_sizes: tuple[tuple[Hashable, int], ...] = ()
+    is_planned: bool = True
 
     @property
     def num_local_experts(self) -> int:

@@ -37,7 +37,9 @@ def all_gather(values: Array, layout: Layout) -> Array:
         dispatch_p,
         *RoutingTables(jnp.asarray(owners), entry_rows, sizes, sizes),
         pieces.repeat(num_copies, axis=0),
-        layout=dataclasses.replace(layout, num_experts=num_ranks, capacity=capacity, alignment=1),
+        layout=dataclasses.replace(
+            layout, num_experts=num_ranks, capacity=capacity, alignment=1, is_planned=False
+        ),
         encoding=Encoding.EXACT,
         zero_tail=False,
     )

@@ -145,6 +145,7 @@ class _Routes:
             num_experts=self.layout.num_ranks * num_places,
             capacity=num_places * num_pieces,
             alignment=2,  # With 1, the kernels would not look for padding.
+            is_planned=False,
         )
         (arrived,) = axes.bind(
             dispatch_p,

@@ -87,8 +87,9 @@ class Nvshmem(Transport):
     def close(self, config: Config, has_failed: bool) -> None:
         all_are_well, step = False, "jax_ep.shutdown()"
         if self.watcher:
+            # This waits for an agreement that is under way, in which the others need us.
+            has_failed |= bool(self.extension.lost_processes() or self.failure())
             self.watcher.stop()
-            has_failed |= bool(self.watcher.lost)
         try:
             if has_failed:
                 with contextlib.suppress(CommunicationError):
@@ -103,6 +104,11 @@ class Nvshmem(Transport):
             return ()
         self.wait_for_queued_work()
         return self.extension.lost_processes()
+
+    def longest_wait_s(self) -> float:
+        if self.watcher and self.watcher.lost:
+            return recovery.TIMEOUTS_FOR_QUEUED_WORK * self.watcher.timeout_s
+        return super().longest_wait_s()
 
     def find_domains(self, config: Config) -> Domains | None:
         return self._topology.domains if self.generation else None

@@ -18,6 +18,7 @@ from jax_ep.runtime import rendezvous
 from jax_ep.runtime.config import Config
 
 MOST_LOSSES = 3
+TIMEOUTS_FOR_QUEUED_WORK = 10  # After a loss. Each further one takes up to two.
 _ALIGNMENT = 1024  # kStagingAlignment.
 _OWN_LOOK_S, _OTHERS_LOOK_S = 0.02, 0.5  # Between looks at this process, and at the coordinator.
 _LEAST_PATIENCE_S = 4 * _OTHERS_LOOK_S

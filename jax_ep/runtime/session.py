@@ -163,7 +163,8 @@ def live_ranks() -> np.ndarray:
     It first waits for the work that is queued, and for any agreement that is under way.
 
     Raises:
-        CommunicationError: The group cannot go on, or has gone on without this process.
+        CommunicationError: The group cannot go on, or has gone on without this process. Or a rank
+            is lost, and the queued work has not ended after ten times `timeout_s`.
     """
     live = np.ones(jax.process_count(), bool)
     live[list(current().transport.find_lost())] = False
@@ -206,7 +207,10 @@ def shutdown() -> None:
         (config, transport), _session = _session, None
         jax.clear_caches()
         if transport.generation:
-            transport.wait_for_queued_work()
+            try:
+                transport.wait_for_queued_work()
+            except CommunicationError as error:
+                record_failure(str(error))
             record_failure(transport.failure())
             transport.close(config, has_failed=bool(_failure))
 

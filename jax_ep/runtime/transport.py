@@ -6,6 +6,7 @@ xla_ffi/runtime/session.h is this interface's other half.
 """
 
 import itertools
+import math
 import time
 from collections.abc import Collection
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ import numpy as np
 from jax_ep.network.domains import Domains
 from jax_ep.runtime import native
 from jax_ep.runtime.config import Config
+from jax_ep.runtime.errors import CommunicationError
 from jax_ep.runtime.native import KernelsUnavailable
 
 FOREIGN_DEVICES = "this mesh's devices are not this process's NVIDIA GPUs"
@@ -105,6 +107,10 @@ class Transport:
     def failure(self) -> str:
         return native.failure()
 
+    def longest_wait_s(self) -> float:
+        """For queued work, when there is no failure to end the wait."""
+        return math.inf
+
     def wait_for_queued_work(self) -> None:
         if not (devices := list(self.devices_in_use)):
             return
@@ -112,7 +118,13 @@ class Transport:
         # drain: XLA's own collectives wait for a dead rank without a bound.
         with jax.set_mesh(None):
             markers = [_run_marker(jax.device_put(np.int32(0), device)) for device in devices]
+        start = time.monotonic()
         while not all(marker.is_ready() for marker in markers) and not self.failure():
+            if time.monotonic() - start > (longest_s := self.longest_wait_s()):
+                raise CommunicationError(
+                    f"a rank is lost, and the queued work has not ended in {longest_s:g} s. "
+                    "If it has a collective of XLA's, that waits for the lost rank for ever."
+                )
             time.sleep(50e-6)
 
 

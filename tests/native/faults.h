@@ -1,6 +1,8 @@
 // Ranks that are missing, late or mismatched, in one domain and across several.
 #pragma once
 
+#include <map>
+
 #include "tests/native/random_layers.h"
 
 namespace jax_ep::testing {
@@ -155,21 +157,47 @@ inline void test_a_rank_that_dies_after_its_hello_is_named(const Labels& labels,
   }
 }
 
-// Whenever it dies, each result of a survivor is right or poisoned, and the last is poisoned.
+// The survivors go on in a fresh region of the workspace, as `Recovery` has them do.
+inline void expect_to_go_on(const Labels& labels, LayerShape shape, const std::set<int>& lost,
+                            std::mt19937& random) {
+  shape.combines_directly = true;
+  const auto rig = make_rig(4, 1 << 20);
+  const Reference reference(shape, 4, random, lost);
+  std::map<int, RankLayer> layers;
+  for (int rank = 0; rank < 4; ++rank) {
+    if (lost.count(rank)) continue;
+    Endpoint endpoint = rig->endpoint(rank);
+    endpoint.lost = lost;
+    layers.try_emplace(rank, *rig, endpoint, std::vector{0, 1, 2, 3}, labels, shape,
+                       reference.rank(rank).ids, 30 * kSecondNs);
+    reference.upload(*rig, layers.at(rank));
+  }
+  rig->run([&](int rank) {
+    for (Operation operation :
+         {Operation::kLowLatencyDispatch, Operation::kCombine, Operation::kCombineGrad}) {
+      if (!lost.count(rank)) layers.at(rank).run(operation);
+    }
+  });
+  for (const auto& [rank, layer] : layers) reference.verify(*rig, layer);
+}
+
+// Whenever it dies, each result of a survivor is right or poisoned, the last is poisoned, and all
+// blame it alone. Any 404 consecutive seeds kill it after each of 101 steps in each operation.
 inline void test_a_rank_killed_at_any_point(unsigned seed) {
   std::mt19937 random(seed);
   Labels labels(4);
   for (int32_t& label : labels) label = random() % 3;
-  const auto operation = static_cast<Operation>(1 + random() % 4);
+  const auto operation = static_cast<Operation>(1 + seed % 4);
   const int victim = random() % 4;
   Incident incident(labels, kSecondNs / 2), rehearsal(labels, 30 * kSecondNs);
   for (int rank = 0; rank < 4; ++rank) incident.layers[rank].tuning.chunk_tokens = 4;
   rehearsal.rig->run([&](int rank) { rehearsal.layers[rank].run(operation); });
-  incident.rig->kill_after(victim, random() % 50);
+  incident.rig->kill_after(victim, seed * 7 % 101);
   incident.rig->run([&](int rank) {
     incident.layers[rank].run(operation);
-    for (int step = 0; step < 10; ++step) incident.layers[rank].run(Operation::kPlan);
+    for (int step = 0; step < 20; ++step) incident.layers[rank].run(Operation::kPlan);
   });
+  std::set<int> blamed;
   for (int rank = 0; rank < 4; ++rank) {
     if (rank == victim) continue;
     incident.expect_report(rank, "rank " + std::to_string(victim) + " (process");
@@ -177,7 +205,10 @@ inline void test_a_rank_killed_at_any_point(unsigned seed) {
     if (incident.result(rank, operation) != rehearsal.result(rank, operation)) {
       incident.expect_poisoned(rank, operation);
     }
+    blamed.merge(blamed_processes(*incident.rig->endpoint(rank).report));
   }
+  expect(blamed == std::set{victim}, "a survivor was blamed");
+  expect_to_go_on(labels, incident.layers[0].shape, blamed, random);
 }
 
 inline void test_other_domains_are_refused() {

@@ -194,6 +194,7 @@ class Program {
     call.set("timeout_ns", own.group.timeout_ns);
     for (const char* name : {"chunk_tokens", "call_site"}) call.set(name, 0);
     call.set_flag("is_direct", false);
+    call.set_flag("is_planned", true);
     call.set_scalar("encoding", XLA_FFI_DataType_S32, Encoding::kExact);
   }
 

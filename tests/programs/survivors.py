@@ -5,16 +5,19 @@ import os
 import signal
 import sys
 import time
+import types
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from jax.sharding import PartitionSpec as P
 
 import jax_ep
 from examples import survive
 from jax_ep import launch
-from jax_ep.runtime import rendezvous
+from jax_ep.runtime import rendezvous, transport
 from tests import host_kernels
 from tests.harness import Ranks, draw_ids, draw_integers, place
 
@@ -50,7 +53,7 @@ class Job:
         self.move = compile_for(move, (each, P(), P()), self.params, slots, slots)
         make_plan = self.ranks.shard(lambda ids: self.ranks.plan(ids, NUM_EXPERTS))
         make_plan = jax.jit(make_plan).lower(self.tokens[0]).compile()
-        use_plan = self.ranks.shard(lambda x, plan: jax_ep.combine(jax_ep.dispatch(x, plan), plan))
+        use_plan = self.ranks.shard(there_and_back)
         plan_type = jax.tree.map(
             lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=a.sharding),
             make_plan.out_info,
@@ -87,10 +90,13 @@ class Job:
         self.live[lost] = False
         np.testing.assert_array_equal(jax_ep.live_ranks(), self.live)
         self.check(is_whole=False)
-        assert np.isnan(self.use_plan(self.tokens[1], self.old_plan).addressable_data(0)).all()
+        for result in self.use_plan(self.tokens[1], self.old_plan):
+            assert np.isnan(result.addressable_data(0)).all()
 
     def replace(self, slots):
-        self.params = self.move(self.params, self.whole(np.int32(slots)), self.whole(self.slots))
+        placements = self.whole(np.int32(slots)), self.whole(self.slots)
+        self.params, gradients = self.move(self.params, *placements)
+        assert np.isfinite(gradients["up"].addressable_data(0)).all()
         self.slots = np.int32(slots)
 
 
@@ -113,8 +119,15 @@ def layers(ids, x, params, slots):
     return [array[None] for array in results]
 
 
+def there_and_back(x, plan):
+    rows = jax_ep.dispatch(x, plan)
+    return rows, jax_ep.combine(jnp.ones_like(rows), plan)
+
+
 def move(params, slots, previous):
-    return jax_ep.move_experts(params, slots, axis_name="ep", previous=previous, backend="cuda")
+    where = {"axis_name": "ep", "previous": previous, "backend": "cuda"}
+    moved, undo = jax.vjp(lambda params: jax_ep.move_experts(params, slots, **where), params)
+    return moved, *undo(moved)
 
 
 def lose_two(delay_s):
@@ -146,7 +159,30 @@ def lose_two(delay_s):
     time.sleep(TIMEOUT_S * (job.rank == 0))  # The coordinator must be the last to go.
 
 
+def stop_at_once():
+    """Nothing asks who is left, and the queued work never ends, as with a collective of XLA's."""
+    jax_ep.initialize(jax_ep.Config(on_failure="continue", timeout_s=1))
+    ranks = Ranks.all("cuda")
+    ids = ranks.place(np.zeros((NUM_RANKS, 1, 1), np.int32))
+    count = jax.jit(ranks.shard(lambda ids: ranks.plan(ids, NUM_RANKS).num_invalid))
+    count = count.lower(ids).compile()
+    rendezvous.all_gather("a barrier, since compiling takes a while", None, timeout_s=120)
+    if jax.process_index() == KILLED:
+        os.kill(os.getpid(), signal.SIGKILL)
+    assert count(ids).addressable_data(0) == -1
+    if jax.process_index() == 0:
+        never_ready = types.SimpleNamespace(is_ready=lambda: False)
+        with (
+            mock.patch.object(transport, "_run_marker", lambda _: never_ready),
+            pytest.raises(jax_ep.CommunicationError, match="has not ended in 10 s"),
+        ):
+            jax_ep.live_ranks()
+    jax_ep.shutdown()
+    print("survived", flush=True)
+
+
 SCENARIOS = {
+    "stop": stop_at_once,
     "late": lambda: lose_two(delay_s=2),
     "just_late": lambda: lose_two(delay_s=0.3),
     "example": lambda: sys.exit(not survive.run()),

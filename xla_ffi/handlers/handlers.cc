@@ -143,7 +143,7 @@ constexpr auto kRouted = [](cudaStream_t stream, int32_t device, ffi::RunId run,
                             Integers<3> entry_rows, Integers<1> group_sizes,
                             Integers<1> expert_counts, auto... operands) -> ffi::Error {
   const RoutingTables routing =
-      routing_of(owners, entry_rows, group_sizes, expert_counts, attributes.capacity);
+      routing_of(owners, entry_rows, group_sizes, expert_counts, attributes);
   return launch(stream, device, run, attributes, *scratch, [&](const Context& context) {
     kOperation({context, attributes, routing, {}}, operands...);
   });
@@ -164,7 +164,7 @@ constexpr auto kPlanning = [](cudaStream_t stream, int32_t device, ffi::RunId ru
                               Result<Integers<0>> num_dropped, Result<Integers<0>> num_invalid,
                               Integers<2> expert_ids, auto... operands) -> ffi::Error {
   const RoutingTables routing =
-      routing_of(*owners, *entry_rows, *group_sizes, *expert_counts, attributes.capacity);
+      routing_of(*owners, *entry_rows, *group_sizes, *expert_counts, attributes);
   const Planning planning{expert_ids.typed_data(), static_cast<int>(attributes.alignment),
                           num_dropped->typed_data(), num_invalid->typed_data()};
   return launch(stream, device, run, attributes, *scratch, [&](const Context& context) {

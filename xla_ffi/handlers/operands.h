@@ -21,7 +21,7 @@ struct Attributes {
   int64_t num_sms, max_sms;  // 0 means all.
   int64_t chunk_tokens, timeout_ns, call_site;
   Encoding encoding;
-  bool zero_tail, is_direct;
+  bool zero_tail, is_direct, is_planned;
 
   Group find_group(const Endpoint& endpoint) const {
     const size_t position =
@@ -67,7 +67,7 @@ T value_of(ffi::ErrorOr<T> maybe) {
 }
 
 inline RoutingTables routing_of(Integers<2> owners, Integers<3> entry_rows, Integers<1> group_sizes,
-                                Integers<1> expert_counts, int64_t capacity) {
+                                Integers<1> expert_counts, const Attributes& attributes) {
   return {owners.typed_data(),
           entry_rows.typed_data(),
           group_sizes.typed_data(),
@@ -75,7 +75,8 @@ inline RoutingTables routing_of(Integers<2> owners, Integers<3> entry_rows, Inte
           static_cast<int>(owners.dimensions()[0]),
           static_cast<int>(owners.dimensions()[1]),
           static_cast<int>(group_sizes.dimensions()[0]),
-          static_cast<int>(capacity)};
+          static_cast<int>(attributes.capacity),
+          attributes.is_planned};
 }
 
 }  // namespace jax_ep
@@ -88,4 +89,5 @@ XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(
     StructMember<int64_t>("num_sms"), StructMember<int64_t>("max_sms"),
     StructMember<int64_t>("chunk_tokens"), StructMember<int64_t>("timeout_ns"),
     StructMember<int64_t>("call_site"), StructMember<jax_ep::Encoding>("encoding"),
-    StructMember<bool>("zero_tail"), StructMember<bool>("is_direct"));
+    StructMember<bool>("zero_tail"), StructMember<bool>("is_direct"),
+    StructMember<bool>("is_planned"));

@@ -92,7 +92,7 @@ class Dispatcher {
     const auto poison_last = [&] {
       if (is_last_pass) poison();
     };
-    worker_.leave(poison_last, kDirection == Direction::kGradient && is_outdated(group_, routing_));
+    worker_.leave(poison_last, /*is_void=*/is_outdated(group_, routing_));
   }
 
   // The steps follow, for low_latency.h to arrange in its own way.
@@ -297,13 +297,13 @@ class Dispatcher {
     }
   }
 
-  // Tables that `plan` has not made since a rank was lost may still give rows to its tokens.
+  // Tables that `plan` has not made still give rows to a lost rank's tokens.
   JAX_EP_WORKER void poison_lost_rows() {
     const Span entries = pass_.tokens.times(routing_.top_k);
-    worker_.share(group_.num_lost, [&](int index) {
+    worker_.share(routing_.is_planned ? 0 : group_.num_lost, [&](int index) {
       const int32_t* rows = routing_.entry_rows_of(group_.lost[index]);
       JAX_EP_ROLLED
-      for (int entry = entries.begin; entry < entries.end && rows[entry] != kLost; ++entry) {
+      for (int entry = entries.begin; entry < entries.end; ++entry) {
         if (routing_.is_row(rows[entry])) fill_rows({rows[entry], rows[entry] + 1}, kPoisonByte);
       }
     });

@@ -149,8 +149,11 @@ class FailureReporter {
       pause();
     }
     if (find_missing()) return Failure::kMissing;
-    const int debtor = RankAtomic::peek(call_.counters->awaited_debtor);
-    report_.blamed_process = debtor - 1;
+    const int debtor = static_cast<int>(RankAtomic::peek(call_.counters->awaited_debtor)) - 1;
+    if (debtor >= 0) {
+      const int64_t offset = Mailbox::offset(debtor) + offsetof(Mailbox, has_given_up);
+      if (!SystemAtomic::acquire(group_.word(group_.rank, offset))) report_.blamed_process = debtor;
+    }
     return Failure::kPeerGaveUp;
   }
 

@@ -139,6 +139,7 @@ struct Call {
 // Whether the plan was made before the group's latest loss. If so, it is on every rank, and on some
 // it may have failed.
 JAX_EP_WORKER bool is_outdated(const Group& group, const RoutingTables& routing) {
+  if (!routing.is_planned) return false;
   bool has_unmarked = false;
   JAX_EP_ROLLED
   for (int i = 0; i < group.num_lost && routing.num_entries() > 0; ++i) {

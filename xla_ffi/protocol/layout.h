@@ -186,6 +186,7 @@ struct RoutingTables {
   int32_t* group_sizes;    // [E / R]
   int32_t* expert_counts;  // [E / R]
   int num_tokens, top_k, num_local_experts, capacity;
+  bool is_planned = true;  // Otherwise the caller wrote them, and knows of no lost rank.
 
   JAX_EP_SHARED int num_entries() const { return num_tokens * top_k; }
   JAX_EP_SHARED int32_t* entry_rows_of(int home) const {

@@ -164,12 +164,14 @@ JAX_EP_WORKER T warp_sum(T value) {
   return value;
 }
 
+inline constexpr uint32_t kMostPolls = 1u << 28;
+
 // Waits for something that no other rank can hold up, so that reaching the bound means a broken
 // GPU. Polls are counted and not timed, because a descheduled process must not trip it.
-template <class Ready>
-JAX_EP_WORKER void wait_within_rank(Ready ready) {
-  for (uint32_t polls = 0; !ready(); ++polls) {
-    if (polls == 1u << 28) halt();
+template <class Ready, class Count = uint32_t>
+JAX_EP_WORKER void wait_within_rank(Ready ready, Count most_polls = kMostPolls) {
+  for (Count polls = 0; !ready(); ++polls) {
+    if (polls == most_polls) halt();
   }
 }
 

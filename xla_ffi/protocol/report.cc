@@ -81,6 +81,15 @@ std::string read_report(Report& report, const char* noun) {
   return text.str();
 }
 
+std::set<int> blamed_processes(const Report& report) {
+  std::set<int> blamed;
+  if (report.blamed_process >= 0) blamed.insert(report.blamed_process);
+  for (int rank = 0; rank < report.num_ranks; ++rank) {
+    if (report.missing[rank]) blamed.insert(report.processes[rank]);
+  }
+  return blamed;
+}
+
 std::vector<uint64_t> list_stats(RankState& state, int num_processes) {
   const Stats& stats = state.stats;
   std::vector<uint64_t> list{stats.traffic.num_messages, stats.traffic.num_row_bytes,

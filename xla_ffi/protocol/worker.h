@@ -84,17 +84,17 @@ class Worker {
     return count_in(count_of(phase), num_done) == num_items;
   }
 
-  // Waits until an earlier phase is complete. What its items wait for must have arrived already.
+  // Waits until an earlier phase is complete. Its items may be waiting for a late peer, so the
+  // bound must outlast the timeout, and no poll takes less than 16 ns.
   [[nodiscard]] JAX_EP_WORKER bool await_phase(Phase phase, int num_items) {
     bool is_complete = true;
-    if (is_first_lane()) {
-      wait_within_rank([&] {
-        // Pairs with the releases in `count_in`.
-        is_complete = RankAtomic::acquire(count_of(phase)) == uint32_t(num_items);
-        if (!is_complete) pause();
-        return is_complete || RankAtomic::peek(call_.counters->failure) != 0;
-      });
-    }
+    const auto is_over = [&] {
+      // Pairs with the releases in `count_in`.
+      is_complete = RankAtomic::acquire(count_of(phase)) == uint32_t(num_items);
+      if (!is_complete) pause();
+      return is_complete || RankAtomic::peek(call_.counters->failure) != 0;
+    };
+    if (is_first_lane()) wait_within_rank(is_over, kMostPolls + call_.group.timeout_ns / 16);
     return agree(is_complete);
   }
 

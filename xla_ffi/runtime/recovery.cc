@@ -58,9 +58,8 @@ Recovery::Status Recovery::status() const {
   Report& report = *newest.report;
   status.failure = read_report(report);
   status.is_loss = is_loss(failure);
-  if (report.blamed_process >= 0) status.blamed.insert(report.blamed_process);
+  status.blamed = blamed_processes(report);
   for (int rank = 0; rank < report.num_ranks; ++rank) {
-    if (report.missing[rank]) status.blamed.insert(report.processes[rank]);
     if (report.overdue[rank]) status.overdue.insert(report.processes[rank]);
   }
   return status;
