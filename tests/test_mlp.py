@@ -119,6 +119,15 @@ def test_master_weights_and_no_routing_weights(biases):
         check("swiglu", (ids, x, None, jax.tree.map(np.float32, params), cotangent))
 
 
+@may_fall_back
+def test_master_biases_are_rounded_to_the_dtype_of_x():
+    ids, x, weights, params, _ = draw("swiglu", jnp.bfloat16)
+    masters = {key: np.float32(w) * np.float32(1.001) for key, w in params.items()}
+    with ranks(1):
+        forward = jax.jit(functools.partial(layer, "swiglu", ids, x, weights))
+        assert_same(forward(masters), forward(params))
+
+
 @on_8_cpus
 @pytest.mark.parametrize(("shape", "alignment"), [((8,), 1), ((2, 2), 4)])
 @pytest.mark.full

@@ -224,7 +224,9 @@ def _cast(options: _Options, params: _Stacked, x: Array) -> Params:
         return matrices.astype(x.dtype)
 
     def join(biases: Sequence[Array]) -> Array:
-        return lax.concatenate([bias.astype(x.dtype) for bias in biases], 0)
+        joined = lax.concatenate([bias.astype(x.dtype) for bias in biases], 0)
+        # The products widen it again, and XLA would skip both casts in some programs.
+        return joined if all(bias.dtype == x.dtype for bias in biases) else together(joined)[0]
 
     return {
         name: list(map(cast, arrays)) if name in MATRICES else join(arrays)

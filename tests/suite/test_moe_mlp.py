@@ -167,8 +167,8 @@ def test_fp8_products_in_rounds_under_scan_give_the_bits_of_one_device(backend, 
     mesh, random = make_mesh(("ep",), AxisType.Auto), np.random.default_rng(0)
     case = Case(backend, mesh)
     ids = case.ids[..., :1]  # With one expert for each token, no sum depends on the ranks.
-    x = random.standard_normal((*ids.shape[:2], 136)).astype(jnp.bfloat16)
-    up, down = random.standard_normal((2, 2 * mesh.size, 136, WIDTH), np.float32)
+    x = random.standard_normal((*ids.shape[:2], 144)).astype(jnp.bfloat16)
+    up, down = random.standard_normal((2, 2 * mesh.size, 144, WIDTH), np.float32)
     params = {"up": up, "down": (down.mT.astype(jnp.float8_e4m3fn), abs(down[:, :1, :2]))}
 
     def passes(ids, x, params, **options):
