@@ -102,7 +102,6 @@ Shape shape_of(Operation operation, const Group& group, const DispatchArgs& args
   Shape shape = shape_of(operation, group, args.routing, sizes);
   shape.has_weights = args.weights != nullptr;
   shape.has_dots = args.dots != nullptr;
-  shape.restores = args.wire.encoding == Encoding::kThroughFp8;
   return shape;
 }
 

@@ -21,7 +21,6 @@ struct Shape {
   bool is_direct = false;  // Across domains, rows bypass the gateways.
   int num_arrays = 1;      // On the wire.
   bool has_weights = false, has_dots = false;
-  bool restores = false;  // Rows travel as FP8, and are widened again as they arrive.
 
   // One that plans needs all of its tokens at once.
   bool plans() const {

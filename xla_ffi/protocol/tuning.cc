@@ -34,10 +34,6 @@ class Chooser {
 
   int workers_per_sm() const { return workers_per_sm_; }
 
-  // Restored rows are written by plain stores, which are quickest in short items unless SMs are
-  // few.
-  bool has_short_items() const { return shape_.restores && shape_.num_ranks > 1 && sm_ratio_ == 1; }
-
   // As large as is efficient, while leaving an item for each worker, or several if grown.
   int chunk_tokens(int num_tokens) const {
     if (shape_.spread.spans_domains()) return tokens_that_fill_a_parcel();
@@ -47,7 +43,6 @@ class Chooser {
     };
     const int64_t usual =
         std::min(efficient, giving_each_worker(1, is_combine_ ? 2 * num_tiles_ : 1));
-    if (has_short_items()) return std::max<int64_t>(usual, 1);
     const int64_t grown = std::min(efficient * std::max(sm_ratio_, has_costly_items_ ? 2 : 1),
                                    giving_each_worker(8, 1));
     return std::max({usual, grown, int64_t{1}});
@@ -103,8 +98,7 @@ class Chooser {
   // These three assume uniform routing.
   int64_t tokens_that_fill_an_item() const {
     const int64_t num_ranks = shape_.num_ranks, top_k = shape_.top_k;
-    const int64_t num_bytes = has_short_items() ? kBytesPerItem / 4 : kBytesPerItem;
-    return std::min(num_bytes * num_ranks / (shape_.row_bytes * top_k),
+    return std::min(kBytesPerItem * num_ranks / (shape_.row_bytes * top_k),
                     kRowsPerItem * num_ranks / top_k);
   }
 
@@ -163,8 +157,7 @@ Pass choose_pass(const Shape& shape, const Tuning& tuning, int num_tokens) {
     // A further pass costs less than items that outgrow L2. Each part needs a flag.
     cut(chunk_tokens, 0, chunk_limit);
     const int num_parts = std::min(or_else(tuning.num_parts, choose.num_parts(pass)), kMaxParts);
-    const bool may_grow = is_chosen && !choose.has_short_items();
-    cut(chunk_tokens, may_grow ? kBytesPerPass / (shape.row_bytes * shape.top_k) : 0,
+    cut(chunk_tokens, is_chosen ? kBytesPerPass / (shape.row_bytes * shape.top_k) : 0,
         chunk_limit / num_parts);
   }
 
