@@ -39,7 +39,8 @@ def run_mlp() -> None:
         return undo(y)  # So the passes cannot hide each other's exchanges.
 
     arguments = sharded(MLP_SHAPE.draw)()
-    for label, layer in {"forward": mlp.fused, "forward and backward": both_passes}.items():
+    layers: dict[str, Any] = {"forward": mlp.fused, "forward and backward": both_passes}
+    for label, layer in layers.items():
         programs = []
         for settings in MLP_SETTINGS.values():
             jax_ep.initialize(jax_ep.Config(**settings))

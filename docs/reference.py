@@ -23,7 +23,7 @@ SECTIONS = [
     ("Low-latency exchanges", "jax_ep", "low_latency_dispatch low_latency_combine"),
     ("Placing experts", "jax_ep", "place_experts move_experts"),
     ("Products", "jax_ep", "grouped_matmul row_groups quantize dequantize Quantized"),
-    ("Runtime", "jax_ep", "initialize Config shutdown check"),
+    ("Runtime", "jax_ep", "initialize Config shutdown check live_ranks"),
     ("Diagnostics", "jax_ep", "stats Stats nvlink_domains get_rdma_gbs rdma_status"),
     ("Errors and warnings", "jax_ep", "CommunicationError FallbackWarning SetupWarning"),
 ]

@@ -48,7 +48,7 @@ def run() -> bool:
     mesh = jax.make_mesh((num_ranks,), ("ep",))
     jax.set_mesh(mesh)
 
-    def put(array: np.ndarray, *spec: str) -> Array:
+    def put(array: Any, *spec: str) -> Array:
         """Unlike `jax.device_put`, it asks no other process."""
         sharding = NamedSharding(mesh, P(*spec))
         return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)

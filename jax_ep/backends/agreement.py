@@ -61,7 +61,7 @@ def checked(
 
 def _compare(note: str, devices: np.ndarray, groups: np.ndarray, position: Array) -> np.bool_:
     session.check(wait=False)
-    ((index, rank),) = np.argwhere(groups == devices[int(np.asarray(position))])
+    ((index, rank),) = np.argwhere(groups == devices[int(np.asarray(position))]).tolist()
     members = groups[index]
     group = "-".join(str(device.id) for device in members)
     _epochs[group, rank] += 1

@@ -127,7 +127,8 @@ def _forward(
     cast, chunks = _cast(options, params, x), overlap.cut(plan, options.overlaps and rows is None)
     if rows is None:
         rows = _send(options, chunks[0].of(x), chunks[0].plan)
-    results, preactivations, outputs = [], [], None
+    results, preactivations = [], []
+    outputs: Any = None
     for index, chunk in enumerate(chunks):
         bounds = groups.find_bounds(chunk.plan.group_sizes, plan.capacity)
         coming = chunks[index + 1].of(x) if index + 1 < len(chunks) else None

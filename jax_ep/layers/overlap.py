@@ -49,8 +49,8 @@ def cut(plan: Plan, overlaps: bool) -> list[Chunk]:
 
     def make(start: int, end: int) -> Chunk:
         part = cuts.narrow(plan, jnp.int32(start), jnp.int32(end), plan.capacity)
-        tables = {"_owners": part._owners[start:end], "_entry_rows": part._entry_rows[:, start:end]}
-        return Chunk(slice(start, end), dataclasses.replace(part, **tables))
+        owners, rows = part._owners[start:end], part._entry_rows[:, start:end]
+        return Chunk(slice(start, end), dataclasses.replace(part, _owners=owners, _entry_rows=rows))
 
     bounds = [num_tokens * index // count for index in range(count + 1)]
     return list(itertools.starmap(make, itertools.pairwise(bounds)))

@@ -70,7 +70,7 @@ The kernels take up to 256 ranks, of which 128 may be in one NVLink domain, K up
 
 The workspace is the memory on each GPU that its peers read and write. Within one NVLink domain, and
 with B bytes per token on the wire, a dispatch needs about T * B bytes of it, and a combine
-min(R - 1, K) * T * B. Flags add 32 KiB for each process of the job. The default holds 4096 tokens
+min(R - 1, K) * T * B. Flags add 36 KiB for each process of the job. The default holds 4096 tokens
 of 7168 bfloat16 channels at top-8 on any number of ranks. Across domains it takes more, as
 docs/benchmarks.md#projections shows.
 

@@ -140,7 +140,7 @@ def _place(
     loads: np.ndarray, previous: np.ndarray, live: np.ndarray, ranks_per_domain: int
 ) -> np.ndarray:
     """Takes any values, and leaves dead ranks and experts without room out of the search."""
-    loads = np.maximum(np.nan_to_num(loads.astype(np.float64)), 0)
+    loads = np.nan_to_num(loads.astype(np.float64)).clip(0)
     old, lost = (previous.reshape(len(live), -1)[ranks] for ranks in (live, ~live))
     served = np.sort(np.argsort(-loads, kind="stable")[: old.size])
     slots = np.full(len(previous), EMPTY, np.int32).reshape(len(live), -1)
