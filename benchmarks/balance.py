@@ -4,14 +4,13 @@
 """
 
 import functools
-import pathlib
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks import mlp
+from benchmarks import mlp, models
 from benchmarks.timing import in_turns
 from benchmarks.workload import over_ranks, report, sharded
 from jax_ep.layers.balance.groups import DEFAULT_MAX_IMBALANCE
@@ -33,7 +32,7 @@ class Outcome(NamedTuple):
 
 def read_granite() -> dict[int, np.ndarray]:
     """Each layer's ids, [tokens, top-k]."""
-    with np.load(pathlib.Path(__file__).parents[1] / "tests/data/granite_routing.npz") as data:
+    with np.load(models.REAL_ROUTING) as data:
         return dict(
             zip(data["layers"].tolist(), data["expert_ids"].reshape(3, -1, TOP_K), strict=True)
         )

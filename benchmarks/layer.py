@@ -4,13 +4,12 @@ import functools
 from typing import Any
 
 from benchmarks import models, plain_layer
-from benchmarks.models import Model
+from benchmarks.models import BFLOAT16_ERROR, Model
 from benchmarks.timing import in_turns, microseconds
 from benchmarks.workload import report, sharded
 
 MAX_RANKS = 4  # More of DeepSeek-V3's do not fit on one H100.
 CAPACITY_FACTOR = 1.25
-BFLOAT16_ERROR = 0.01
 
 
 def compare_with_plain_jax(model: Model) -> None:

@@ -13,11 +13,10 @@ from jax import Array, lax
 import jax_ep
 from benchmarks import pytorch
 from benchmarks.kernel_time import TIMED_CALLS, UNTIMED_CALLS, Work
-from benchmarks.models import TOP_K, check_agreement
+from benchmarks.models import BFLOAT16_ERROR, TOP_K, check_agreement
 from benchmarks.workload import report, sharded
 
 PAUSE_S = 0.15  # Before each run, because a GPU that stays busy slows down.
-BFLOAT16_ERROR = 0.01
 
 
 class Shape(NamedTuple):

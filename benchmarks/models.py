@@ -15,7 +15,8 @@ import jax_ep
 from benchmarks.workload import over_ranks, sharded
 
 TOKENS, TOP_K, LOCAL_EXPERTS = 4096, 8, 32
-_REAL_ROUTING = pathlib.Path(__file__).parents[1] / "tests/data/granite_routing.npz"
+BFLOAT16_ERROR = 0.01
+REAL_ROUTING = pathlib.Path(__file__).parents[1] / "tests/data/granite_routing.npz"
 _MATMUL = functools.partial(jax_ep.grouped_matmul, zero_tail=False)
 
 # (params, tokens, expert ids, weights) -> tokens
@@ -70,7 +71,7 @@ def count_experts() -> int:
 
 def real_routing(x: Array) -> tuple[Array, Array]:
     """For one rank's `x`: the ids and weights of the middle layer of a model with 32 experts."""
-    with np.load(_REAL_ROUTING) as data:
+    with np.load(REAL_ROUTING) as data:
         ids, weights = (data[name][1].reshape(-1, TOP_K) for name in ("expert_ids", "weights"))
     routing = ids[: len(x)].astype(np.int32), weights[: len(x)].astype(np.float32)
     return jax.device_put(routing, x.sharding)

@@ -87,8 +87,12 @@ def run(model: models.Model) -> None:
         report("    of which beside another kernel", hidden)
 
 
+def _is_exchange(kernel: str) -> bool:
+    return "jax_ep::" in kernel and "jax_ep::matmul::" not in kernel
+
+
 def _profile(program: Any, arguments: Any) -> tuple[float, float]:
-    """Microseconds in our kernels during one call, and the part in which others ran too."""
+    """Microseconds in our exchanges during one call, and the part in which others ran too."""
     with tempfile.TemporaryDirectory() as directory:
         with jax.profiler.trace(directory):
             jax.block_until_ready(program(*arguments))
@@ -96,7 +100,7 @@ def _profile(program: Any, arguments: Any) -> tuple[float, float]:
         gpu = jax.profiler.ProfileData.from_file(str(path)).find_plane_with_name("/device:GPU:0")
         assert gpu is not None
         streams = [line for line in gpu.lines if line.name.startswith("Stream")]
-        spans = [(e.start_ns, e.end_ns, "jax_ep::" in e.name) for s in streams for e in s.events]
+        spans = [(e.start_ns, e.end_ns, _is_exchange(e.name)) for s in streams for e in s.events]
     ours = [(start, end) for start, end, is_ours in spans if is_ours]
     hidden = sum(
         max(0, min(end, other_end) - max(start, other_start))

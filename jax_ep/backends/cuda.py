@@ -13,12 +13,12 @@ from jax_ep.network.domains import label_processes
 from jax_ep.runtime import build, native, session
 from jax_ep.runtime.config import Config
 from jax_ep.runtime.native import KernelsUnavailable
-from jax_ep.runtime.transport import Placement, check_limits
+from jax_ep.runtime.transport import Wiring, check_limits
 
 # Enough to fill an H100's NVLink, by each kernel's time on one SM. The rest are left to compute.
 OVERLAP_SMS = 14
 _OVERLAP_SMS_TO_SUM = {"combine": 20, "combine_grad": 26}
-_ALONE = Placement(np.zeros((1, 1), np.int32), np.zeros((1, 1), np.int32), max_sms=0)
+_ALONE = Wiring(np.zeros((1, 1), np.int32), np.zeros((1, 1), np.int32), max_sms=0)
 
 
 def lower(
@@ -36,22 +36,22 @@ def lower(
         build.check_device(device)
     shape = _make_shape(operation, ctx.avals_in, layout, encoding)
     if has_peers := layout.num_ranks > 1:
-        placement = session.place(_find_endpoints(mesh, layout), shape)
+        wiring = session.place(_find_endpoints(mesh, layout), shape)
     else:
         check_limits(shape)
-        placement = _ALONE
+        wiring = _ALONE
     # A command buffer would run an overlapped call in line with the other streams.
     is_captured = not config.overlap and (transport.allows_capture or not has_peers)
     target = f"jax_ep_{operation}{'' if is_captured else '_uncaptured'}"
 
     attributes: dict[str, Any] = {  # The fields of `Attributes` in xla_ffi/handlers/operands.h.
-        "processes": placement.endpoints.ravel(),
-        "domains": placement.domains.ravel(),
+        "processes": wiring.endpoints.ravel(),
+        "domains": wiring.domains.ravel(),
         "num_ranks": np.int64(layout.num_ranks),
         "capacity": np.int64(layout.capacity),
         "alignment": np.int64(layout.alignment),
-        "num_sms": np.int64(_choose_sms(operation, config, placement)),
-        "max_sms": np.int64(placement.max_sms),
+        "num_sms": np.int64(_choose_sms(operation, config, wiring)),
+        "max_sms": np.int64(wiring.max_sms),
         "chunk_tokens": np.int64(config.chunk_tokens or 0),
         "timeout_ns": np.int64(round(config.timeout_s * 1e9)),
         "call_site": np.int64(_compat.next_call_site(ctx) if has_peers else 0),
@@ -90,11 +90,11 @@ def _find_endpoints(mesh: Any, layout: Layout) -> np.ndarray:
     return session.current().transport.find_endpoints(group_devices(mesh, layout))
 
 
-def _choose_sms(operation: str, config: Config, placement: Placement) -> int:
+def _choose_sms(operation: str, config: Config, wiring: Wiring) -> int:
     """0 means all of the GPU's."""
     usual = _OVERLAP_SMS_TO_SUM.get(operation, OVERLAP_SMS) if config.overlap else "all"
-    wanted = config.num_sms or placement.default_sms or usual
-    max_sms = placement.max_sms
+    wanted = config.num_sms or wiring.default_sms or usual
+    max_sms = wiring.max_sms
     return min(wanted, max_sms or wanted) if isinstance(wanted, int) else max_sms
 
 

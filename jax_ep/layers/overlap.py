@@ -75,7 +75,8 @@ def together(*trees: Any) -> Any:
     return jax.tree.unflatten(structure, _together_p.bind(*leaves))
 
 
-def _drop_unused(are_used: list[bool], equation: Any) -> tuple[list[bool], Any]:
+def _drop_unused(are_used: list[bool], *others: Any) -> tuple[list[bool], Any]:
+    equation = others[-1]  # From jax 0.12 on, the live inputs come before it.
     operands = list(itertools.compress(equation.invars, are_used))
     results = list(itertools.compress(equation.outvars, are_used))
     return are_used, equation.replace(invars=operands, outvars=results) if results else None

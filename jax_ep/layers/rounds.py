@@ -26,11 +26,10 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, partial_eval
 
 from jax_ep import _compat
-from jax_ep.layers.loop import Loop
+from jax_ep.layers.loop import Arrays, Loop
 from jax_ep.ops import rules
 from jax_ep.ops.axes import Axes
 
-Arrays = Sequence[Array]
 Dims = Sequence[int | None]
 _INDEX = np.int32(0)
 

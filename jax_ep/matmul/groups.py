@@ -31,14 +31,6 @@ def spread(values: Array, bounds: Array, num_rows: int) -> Array:
     return jnp.take(values, of_rows(bounds, num_rows), axis=0, mode="fill", fill_value=0)
 
 
-def add_bias(result: Array, bias: Array, bounds: Array) -> Array:
-    """For a result that has been rounded already."""
-    wide = dtypes.of_sums(result.dtype, bias.dtype)
-    return (result.astype(wide) + spread(bias.astype(wide), bounds, len(result))).astype(
-        result.dtype
-    )
-
-
 def total(rows: Array, bounds: Array, dtype: DTypeLike) -> Array:
     """[M, F] to [G, F]: the sum of each group's rows, in at least float32 and in a fixed order.
 

@@ -44,7 +44,7 @@ def _bind_product(*operands: Array, product: Product) -> Array:
 
 
 def add_bias(result: Array, bias: Array, bounds: Array) -> Array:
-    """`groups.add_bias`, with a gradient that is summed in a fixed order."""
+    """For a result that is already rounded, with a gradient that is summed in a fixed order."""
     if result.size == 0 or bias.size == 0:
         return result
     wide = dtypes.of_sums(result.dtype, bias.dtype)

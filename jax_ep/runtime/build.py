@@ -20,8 +20,7 @@ class Mismatch(KernelsUnavailable):
 
 
 def cuda_version() -> tuple[int, int]:
-    # An extension that does not say is from before there was a choice.
-    number = getattr(native.extension(), "cuda_version", 13000)
+    number = native.extension().cuda_version
     return number // 1000, number % 1000 // 10
 
 

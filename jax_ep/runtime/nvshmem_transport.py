@@ -30,7 +30,7 @@ from jax_ep.runtime.errors import CommunicationError, warn_of
 from jax_ep.runtime.native import KernelsUnavailable
 from jax_ep.runtime.steps import on_all_processes, within
 from jax_ep.runtime.topology import Topology
-from jax_ep.runtime.transport import Placement, Transport, check_limits, generations
+from jax_ep.runtime.transport import Transport, Wiring, check_limits, generations
 
 
 @dataclasses.dataclass
@@ -44,11 +44,11 @@ class Heap:
 
 @dataclasses.dataclass(eq=False)
 class Nvshmem(Transport):
-    """Once it is open, its fields are the same on all processes."""
+    """Once it is open, its fields other than `watcher` are the same on all processes."""
 
     heap: Heap
     reaches: tuple[Reach, ...] = ()
-    max_sms: int = 0  # As in `Placement`.
+    max_sms: int = 0  # As in `Wiring`.
     network_sms: int | None = None  # The default for a group that spans hosts by RDMA.
     watcher: recovery.Watcher | None = None
 
@@ -113,7 +113,7 @@ class Nvshmem(Transport):
     def find_domains(self, config: Config) -> Domains | None:
         return self._topology.domains if self.generation else None
 
-    def place(self, endpoints: np.ndarray, shape: Any, config: Config) -> Placement:
+    def place(self, endpoints: np.ndarray, shape: Any, config: Config) -> Wiring:
         if not self.generation:
             raise KernelsUnavailable(self.obstacle)
         labels = np.array(label_processes(self._topology.domains), np.int32)[endpoints]
@@ -131,7 +131,7 @@ class Nvshmem(Transport):
         hosts = np.array([reach.host for reach in self.reaches])[endpoints]
         uses_nics = all((table != table[:, :1]).any(axis=1).all() for table in (hosts, labels))
         default_sms = self.network_sms if uses_nics and not shape.is_direct else None
-        return Placement(endpoints, labels, self.max_sms, default_sms)
+        return Wiring(endpoints, labels, self.max_sms, default_sms)
 
     def _connect(self, config: Config) -> None:
         peers = _find_peers(self.heap, config)

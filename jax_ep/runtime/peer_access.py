@@ -13,8 +13,8 @@ from jax_ep.runtime.native import KernelsUnavailable
 from jax_ep.runtime.steps import within
 from jax_ep.runtime.transport import (
     FOREIGN_DEVICES,
-    Placement,
     Transport,
+    Wiring,
     check_limits,
     generations,
 )
@@ -53,7 +53,7 @@ class PeerAccess(Transport):
             raise KernelsUnavailable(FOREIGN_DEVICES)
         return np.vectorize(self.gpus.index, otypes=[np.int32])(devices)
 
-    def place(self, endpoints: np.ndarray, shape: Any, config: Config) -> Placement:
+    def place(self, endpoints: np.ndarray, shape: Any, config: Config) -> Wiring:
         """Whatever can refuse the call without the workspaces comes before them."""
         check_limits(shape)
         _check_groups(endpoints, survey(self.extension, self._ordinals), config)
@@ -72,7 +72,7 @@ class PeerAccess(Transport):
                 )
         self.devices_in_use |= {self.gpus[gpu] for gpu in members}
         max_sms = min(self._num_sms[gpu] for gpu in members)
-        return Placement(endpoints, np.zeros_like(endpoints), max_sms)
+        return Wiring(endpoints, np.zeros_like(endpoints), max_sms)
 
     def _connect(self, config: Config) -> None:
         """Connects all GPUs at once, so that none of our kernels can be waiting meanwhile."""

@@ -15,7 +15,7 @@ from jax_ep.runtime.errors import CommunicationError, warn_of
 from jax_ep.runtime.native import KernelsUnavailable
 from jax_ep.runtime.nvshmem_transport import Heap, Nvshmem
 from jax_ep.runtime.peer_access import PeerAccess
-from jax_ep.runtime.transport import Placement, Transport
+from jax_ep.runtime.transport import Transport, Wiring
 
 
 class Session(NamedTuple):
@@ -55,7 +55,7 @@ def using(make_transport: Callable[[], Transport]) -> Iterator[None]:
         _session, _failure, _make_transport = outer
 
 
-def place(endpoints: np.ndarray, shape: Any) -> Placement:
+def place(endpoints: np.ndarray, shape: Any) -> Wiring:
     """`Transport.place`. If that connects, the session starts."""
     global _session, _failure
     with _changing:
@@ -81,6 +81,7 @@ def initialize(config: Config | None = None) -> None:
     Calling it again with another `config` changes the settings, and clears JAX's caches so that
     they take effect. With several processes, changing `workspace_bytes` takes a `shutdown()` first,
     and changing `nvlink_domain` or an RDMA setting of a job of several hosts takes a new process.
+    Changing `on_failure` makes the `shutdown()` by itself.
 
     Raises:
         CommunicationError: A process did not call this in time, has other settings, has RDMA
@@ -218,7 +219,8 @@ def shutdown() -> None:
 def check(*, wait: bool = True) -> None:
     """Raises `CommunicationError` if an earlier operation failed.
 
-    With `on_failure="continue"`, a loss that this process survives is no error.
+    With `on_failure="continue"`, a loss that this process survives is no error, unless the queued
+    work then takes more than ten times `timeout_s`.
 
     Args:
         wait: First wait for the work that is queued on this process's GPUs, or for its failure.

@@ -24,7 +24,7 @@ FOREIGN_DEVICES = "this mesh's devices are not this process's NVIDIA GPUs"
 generations = itertools.count(1)
 
 
-class Placement(NamedTuple):
+class Wiring(NamedTuple):
     """Where a call runs: each rank's endpoint and domain, as [groups, ranks], and its SMs.
 
     Attributes:
@@ -96,7 +96,7 @@ class Transport:
             "to jax.distributed.initialize()"
         )
 
-    def place(self, endpoints: np.ndarray, shape: Any, config: Config) -> Placement:
+    def place(self, endpoints: np.ndarray, shape: Any, config: Config) -> Wiring:
         """`shape` is the extension's. Raises ValueError if the workspace is too small for it."""
         raise KernelsUnavailable(self.obstacle)
 
@@ -120,7 +120,9 @@ class Transport:
             markers = [_run_marker(jax.device_put(np.int32(0), device)) for device in devices]
         start = time.monotonic()
         while not all(marker.is_ready() for marker in markers) and not self.failure():
-            if time.monotonic() - start > (longest_s := self.longest_wait_s()):
+            if math.isinf(longest_s := self.longest_wait_s()):
+                start = time.monotonic()  # A bound counts from when there is one.
+            elif time.monotonic() - start > longest_s:
                 raise CommunicationError(
                     f"a rank is lost, and the queued work has not ended in {longest_s:g} s. "
                     "If it has a collective of XLA's, that waits for the lost rank for ever."

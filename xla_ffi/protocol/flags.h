@@ -14,6 +14,10 @@ JAX_EP_WORKER bool must_give_up(const Call& call, uint64_t waited_ns) {
          SystemAtomic::peek(call.group.alarm()) != 0 || waited_ns > call.group.timeout_ns;
 }
 
+JAX_EP_WORKER bool is_overdue(const Group& group, uint64_t waited_ns) {
+  return waited_ns > group.timeout_ns / 2;
+}
+
 // Waits until a peer has set a word to `wanted`, ignoring its lowest bits. Returns false if the
 // operation is to be abandoned.
 JAX_EP_COLD bool poll_word(const Call& call, uint64_t& word, int num_ignored_bits, uint64_t wanted,
@@ -29,8 +33,7 @@ JAX_EP_COLD bool poll_word(const Call& call, uint64_t& word, int num_ignored_bit
       if (hello != stamp) group.peer_state(peer).lateness.extend(start, start + waited_ns);
     }
     if (must_give_up(call, waited_ns) || is_mismatch(hello, stamp)) {
-      const bool is_overdue = waited_ns > group.timeout_ns / 2;
-      RankAtomic::raise_to(call.counters->was_awaited[peer], 1u + is_overdue);
+      RankAtomic::raise_to(call.counters->was_awaited[peer], 1u + is_overdue(group, waited_ns));
       record_failure(call, Failure::kMissing);  // FailureReporter refines this.
       return false;
     }
@@ -53,6 +56,11 @@ JAX_EP_COLD bool await_owed_receipts(const Call& call) {
       pause();
       if (!must_give_up(call, ns_since(start))) continue;
       RankAtomic::poke<uint32_t>(call.counters->awaited_debtor, 1 + debtor);
+      JAX_EP_ROLLED
+      for (int rank = 0; rank < group.size && is_overdue(group, ns_since(start)); ++rank) {
+        if (group.processes[rank] != debtor) continue;
+        RankAtomic::raise_to(call.counters->was_awaited[rank], 2u);
+      }
       return false;
     }
   }

@@ -166,8 +166,9 @@ JAX_EP_WORKER T warp_sum(T value) {
 
 inline constexpr uint32_t kMostPolls = 1u << 28;
 
-// Waits for something that no other rank can hold up, so that reaching the bound means a broken
-// GPU. Polls are counted and not timed, because a descheduled process must not trip it.
+// Waits for this rank's own work, so that reaching the bound means a broken GPU. If a peer can
+// delay that work, the bound must outlast the timeout. Polls are counted and not timed, because a
+// descheduled process must not trip it.
 template <class Ready, class Count = uint32_t>
 JAX_EP_WORKER void wait_within_rank(Ready ready, Count most_polls = kMostPolls) {
   for (Count polls = 0; !ready(); ++polls) {

@@ -8,7 +8,8 @@
 namespace jax_ep {
 
 // Everything here belongs to one token or one chunk of one home, and no two items share any of it,
-// so no item waits for space. Entries and tokens count from the start of the whole input.
+// so no item waits for space. Only a guest's inbox is reused, as a ring. Entries and tokens count
+// from the start of the whole input.
 class RowStaging {
  public:
   JAX_EP_WORKER RowStaging(const Call& call, const Pass& pass)
