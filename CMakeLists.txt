@@ -121,6 +121,7 @@ nanobind_add_module(_jax_ep_native NOMINSIZE NB_SUPPRESS_WARNINGS
   xla_ffi/runtime/jump_slot.cc
   xla_ffi/runtime/nvshmem.cc
   xla_ffi/runtime/qp_hook.cc)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS jax_ep/_version.py)
 file(STRINGS jax_ep/_version.py version_line REGEX "^__version__")
 string(REGEX MATCH "\"[^\"]+\"" version "${version_line}")
 list(JOIN CMAKE_CUDA_ARCHITECTURES " " architectures)
