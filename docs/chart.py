@@ -66,7 +66,7 @@ def draw_speed() -> Any:
         draw(axes)
         axes.set(ylabel="µs", ylim=(0, 1.5 * axes.get_ylim()[1]))
         axes.legend(loc="upper right")
-    figure.suptitle("All ranks on one H200, so not NVLink or RDMA. Lower is better.")
+    figure.suptitle("All ranks on one H100, so not NVLink or RDMA. Lower is better.")
     return figure
 
 
@@ -80,7 +80,7 @@ def draw_sms() -> Any:
     axes.set_xticks(sms, map("{:.0f}".format, sms))
     ticks = [1000 * 2**power for power in range(6)]
     axes.set_yticks(ticks, map("{:,}".format, ticks))
-    axes.set(xlabel="SMs per rank", ylabel="µs", title="8 ranks on one H200")
+    axes.set(xlabel="SMs per rank", ylabel="µs", title="8 ranks on one H100")
     axes.legend()
     return figure
 
@@ -90,7 +90,7 @@ def draw_loss() -> Any:
     figure, axes = pyplot.subplots(figsize=(5, 3.2), layout="tight")
     axes.semilogy(table["step"], table["bfloat16"], color=THEIRS, linewidth=4, label="bfloat16")
     axes.semilogy(table["step"], table["FP8"], "o--", color=OURS, markersize=4, label="FP8")
-    axes.set(xlabel="step", ylabel="loss", title="One seed, on CPU")
+    axes.set(xlabel="step", ylabel="loss", title="One seed, on an H100")
     axes.legend()
     return figure
 
