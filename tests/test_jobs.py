@@ -52,7 +52,7 @@ def test_the_suite(tmp_path, num_processes, domain_size):
     environment = dict(os.environ)
     if not NUM_GPUS:  # Sweeps, for which the xla backend needs no second process.
         sweeps = "any_hidden_size or any_routing or any_top_k or token_counts or calls_agree_too"
-        sweeps += " or test_transformations or moe_and_its"
+        sweeps += " or test_transformations or moe_and_its or no_bit_of_moe_mlp"
         command += ["--backend=xla", "-k", f"not ({sweeps} or (with_a_dense_layer and _of_))"]
         # Compiling is most of the time on CPU, and other runs test the optimised code.
         flags = f"{os.environ.get('XLA_FLAGS', '')} --xla_backend_optimization_level=0"
