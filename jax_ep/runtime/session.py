@@ -81,7 +81,7 @@ def initialize(config: Config | None = None) -> None:
     Calling it again with another `config` changes the settings, and clears JAX's caches so that
     they take effect. With several processes, changing `workspace_bytes` takes a `shutdown()` first,
     and changing `nvlink_domain` or an RDMA setting of a job of several hosts takes a new process.
-    Changing `on_failure` makes the `shutdown()` by itself.
+    Changing `on_failure` calls `shutdown()` for you.
 
     Raises:
         CommunicationError: A process did not call this in time, has other settings, has RDMA
