@@ -6,6 +6,7 @@ Ranks on one GPU have no link to wait for. Held to few SMs, exchanges take about
 import functools
 import pathlib
 import tempfile
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -33,6 +34,16 @@ MLP_SETTINGS: dict[str, dict[str, Any]] = {
 }
 
 
+def _compile_with_each(settings: Iterable[dict[str, Any]], lower: Callable[[], Any]) -> list[Any]:
+    """A compiled program keeps its settings, so the defaults can return afterwards."""
+    programs = []
+    for fields in settings:
+        jax_ep.initialize(jax_ep.Config(**fields))
+        programs.append(lower().compile())
+    jax_ep.initialize(jax_ep.Config())
+    return programs
+
+
 def run_mlp() -> None:
     def both_passes(ids: Array, *inputs: Any) -> Any:
         y, undo = jax.vjp(functools.partial(mlp.fused, ids), *inputs)
@@ -41,11 +52,8 @@ def run_mlp() -> None:
     arguments = sharded(MLP_SHAPE.draw)()
     layers: dict[str, Any] = {"forward": mlp.fused, "forward and backward": both_passes}
     for label, layer in layers.items():
-        programs = []
-        for settings in MLP_SETTINGS.values():
-            jax_ep.initialize(jax_ep.Config(**settings))
-            programs.append(sharded(layer).lower(*arguments).compile())
-        jax_ep.initialize(jax_ep.Config())
+        lower = functools.partial(sharded(layer).lower, *arguments)
+        programs = _compile_with_each(MLP_SETTINGS.values(), lower)
         models.check_agreement(programs[-1](*arguments), programs[0](*arguments), tolerance=0)
         times = in_turns(programs, *arguments, calls=3)
         for name, time in zip(MLP_SETTINGS, times, strict=True):
@@ -71,11 +79,7 @@ def in_halves(params: Any, x: Array, ids: Array, weights: Array) -> Array:
 
 
 def run(model: models.Model) -> None:
-    programs = []
-    for settings in SETTINGS.values():
-        jax_ep.initialize(jax_ep.Config(**settings))
-        programs.append(model.lower(in_halves).compile())
-    jax_ep.initialize(jax_ep.Config())
+    programs = _compile_with_each(SETTINGS.values(), lambda: model.lower(in_halves))
     arguments = model.draw()
     for program in programs[1:]:
         models.check_agreement(program(*arguments), programs[0](*arguments), tolerance=0)

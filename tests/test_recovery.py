@@ -2,17 +2,15 @@
 
 import os
 import signal
-import sys
 
 import jax
 import jax.numpy as jnp
 import pytest
 
 import jax_ep
-from jax_ep import launch
 from jax_ep.runtime.recovery import Decision, Post, decide
 from tests import host_kernels
-from tests.test_jobs import NUM_GPUS, forced
+from tests.test_jobs import NUM_GPUS, forced, job  # noqa: F401
 from tests.test_lowering import layer, lower, two_processes  # noqa: F401
 
 
@@ -22,47 +20,37 @@ def library(tmp_path_factory):
 
 
 @pytest.fixture
-def job(library, tmp_path):
+def survivors(job, library, tmp_path):  # noqa: F811
     if "CUDA_MPS_PIPE_DIRECTORY" in os.environ:
         pytest.skip("killing one MPS client can take down the others")
 
     def run(scenario, domain_size=None):
         paths = [library, str(tmp_path / "workspaces")] if library else []
-        statuses = launch.run(
-            [sys.executable, "-m", "tests.programs.survivors", scenario, *paths],
-            4,
-            num_gpus=NUM_GPUS,
-            environment=forced(domain_size),
-            log_directory=tmp_path,
-            timeout_s=300,
-            grace_s=120,
-        )
-        logs = [(tmp_path / f"{rank}.log").read_text() for rank in range(4)]
-        print(*logs, sep="\n-----\n")
-        return statuses, logs
+        options = {"environment": forced(domain_size), "timeout_s": 300, "grace_s": 120}
+        return job(4, "tests.programs.survivors", scenario, *paths, **options)
 
     return run
 
 
 @pytest.mark.parametrize(("scenario", "domain_size"), [("late", None), ("just_late", 2)])
 @pytest.mark.full
-def test_survivors_go_on_after_a_killed_rank_and_then_a_late_one(job, scenario, domain_size):
-    statuses, logs = job(scenario, domain_size)
+def test_survivors_go_on_after_a_killed_rank_and_then_a_late_one(survivors, scenario, domain_size):
+    statuses, logs = survivors(scenario, domain_size)
     assert "survived" in logs[0] and "survived" in logs[3]
     assert "the others have gone on without this process" in logs[1].split("told:")[1]
     assert statuses == [0, 0, -signal.SIGKILL, 0]
 
 
 @pytest.mark.full
-def test_no_wait_after_a_loss_is_endless_or_in_vain(job):
-    statuses, logs = job("stop")
+def test_no_wait_after_a_loss_is_endless_or_in_vain(survivors):
+    statuses, logs = survivors("stop")
     assert ["survived" in log for log in logs] == [True, True, False, True]
     assert statuses == [0, 0, -signal.SIGKILL, 0]
 
 
 @pytest.mark.full
-def test_the_example_is_whole_again(job):
-    statuses, logs = job("example")
+def test_the_example_is_whole_again(survivors):
+    statuses, logs = survivors("example")
     assert "step 3: lost process [3]" in logs[0] and "3 of 4 ranks left" in logs[0]
     assert statuses == [0] * 4
 
