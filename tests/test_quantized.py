@@ -20,7 +20,7 @@ from tests.matmuls import (
     on_8_cpus,
     reference_groups,
 )
-from tests.test_grouped_matmul import lower_for  # noqa: F401
+from tests.test_matmul_lowering import lower_for  # noqa: F401
 from tests.test_mlp import ranks
 
 FP8, ROWS, WEIGHTS = jnp.float8_e4m3fn, (1, 128), (128, 128)
