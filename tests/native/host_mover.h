@@ -60,6 +60,13 @@ class HostMover {
     });
   }
 
+  void convert(const Batch& batch, const View& view, const View& scales, Wire wire) const {
+    view.tokens_are_staged ? restore(batch, view, scales) : quantize(batch, view, scales, wire);
+  }
+
+ private:
+  int width(const View& view) const { return view.num_bytes / size_of(type_); }
+
   void quantize(const Batch& batch, const View& view, const View& scales, Wire wire) const {
     const int hidden = view.num_bytes;
     std::vector<uint8_t> values(hidden);
@@ -76,15 +83,12 @@ class HostMover {
     });
   }
 
-  void restore(const Batch& batch, const View& view, const View& scales, Wire) const {
+  void restore(const Batch& batch, const View& view, const View& scales) const {
     for_each_ref(batch, [&](int token_row, RowRef ref, int) {
       store_restored(view[ref], reinterpret_cast<uint8_t*>(view.tokens[token_row]),
                      reinterpret_cast<float*>(scales.tokens[token_row]), view.num_bytes);
     });
   }
-
- private:
-  int width(const View& view) const { return view.num_bytes / size_of(type_); }
 
   template <class Load, class Store>
   static void sum(const Batch& batch, int run, const View& view, Load load, Store store) {

@@ -1,7 +1,7 @@
 // The mover that copies rows, bit for bit or through FP8. protocol/batch.h describes the interface.
 #pragma once
 
-#include "xla_ffi/kernels/fp8.cuh"
+#include "xla_ffi/kernels/fp8_stage.cuh"
 #include "xla_ffi/kernels/tiles.cuh"
 
 namespace jax_ep {
@@ -82,20 +82,14 @@ class CopyMover {
     }
   }
 
-  __device__ void quantize(const Batch& batch, const View& view, const View& scales, Wire wire) {
-    fp8::with_codec(view, wire.type,
-                    [&](auto codec) { codec.quantize(batch, view, scales, wire.encoding); });
-  }
-
-  __device__ void restore(const Batch& batch, const View& view, const View& scales, Wire wire) {
+  __device__ void convert(const Batch& batch, const View& view, const View& scales, Wire wire) {
     if constexpr (kHasRing) {
-      if (suits_ring(view)) {
-        return fp8::with_element(wire.type, [&](auto element) {
-          restore_through_ring<decltype(element)>(batch, view, scales);
-        });
-      }
+      if (suits_ring(view)) return fp8::RingConverter(reader_, batch, view, scales, wire).run();
     }
-    fp8::with_codec(view, wire.type, [&](auto codec) { codec.restore(batch, view, scales); });
+    fp8::with_codec(view, wire.type, [&](auto codec) {
+      view.tokens_are_staged ? codec.restore(batch, view, scales)
+                             : codec.quantize(batch, view, scales, wire.encoding);
+    });
   }
 
  private:
@@ -125,8 +119,7 @@ class CopyMover {
   }
 
   __device__ void drain_ring(const Batch& batch, const View& view, Tiling tiling, Tokens& tokens) {
-    // Stages that stores may still be reading; the rest are being loaded.
-    constexpr int kNumDraining = Reader::kNumStages / 3;
+    constexpr int kNumDraining = Reader::kNumDraining;
     int num_taken = 0;
     for (int run = 0; run < batch.num_runs; ++run) {
       const Span refs = batch.run(run);
@@ -143,57 +136,6 @@ class CopyMover {
           ptx::wait_for_stores_to_read<kNumDraining>();
           reader_.refill(tokens);
         }
-      }
-    }
-  }
-
-  // All lanes follow the ring, which is safe because a launch that restores never copies.
-  template <class Element>
-  __device__ void restore_through_ring(const Batch& batch, const View& view, const View& scales) {
-    // A lane makes 16 bytes at a time, so that each of the warp's stores fills whole sectors.
-    using Packed = std::conditional_t<sizeof(Element) == 2, uint2, uint32_t>;
-    constexpr int kStepChannels = Warp::kLanes * sizeof(Packed), kNumSteps = 4;
-    static_assert(Reader::kStageBytes == Warp::kLanes * kFp8GroupChannels);
-    const Tiling tiling(view.num_bytes, Reader::kStageBytes, kFp8GroupChannels);
-    Tokens tokens(batch, view, tiling, {});
-    reader_.start(tokens);
-    // Each lane has the scale of one group of a tile.
-    const auto load_scale = [&](int run, int offset) {
-      const int channel = offset + Warp::lane() * kFp8GroupChannels;
-      if (run == batch.num_runs || channel >= view.num_bytes) return 0.0f;
-      return reinterpret_cast<float*>(
-          scales.tokens[batch.token_rows[run]])[channel / kFp8GroupChannels];
-    };
-    float next_scale = load_scale(0, 0);
-    for (int run = 0; run < batch.num_runs; ++run) {
-      const Span refs = batch.run(run);
-      for (int offset = 0; offset < tiling.row_bytes; offset += tiling.tile_bytes) {
-        const int num_channels = tiling.bytes_at(offset), end = offset + num_channels;
-        const float scale = next_scale;
-        next_scale = end < tiling.row_bytes ? load_scale(run, end) : load_scale(run + 1, 0);
-        const char* stage = reader_.take();
-#pragma unroll 1
-        for (int base = 0; base < num_channels; base += kNumSteps * kStepChannels) {
-          const int first = base + Warp::lane() * sizeof(Packed);
-          uint4 units[kNumSteps];
-#pragma unroll
-          for (int i = 0; i < kNumSteps; ++i) {
-            const uint32_t channel = first + i * kStepChannels;
-            units[i] =
-                fp8::unpack<Element, uint4>(*reinterpret_cast<const Packed*>(stage + channel),
-                                            Warp::from_lane(scale, channel / kFp8GroupChannels));
-          }
-#pragma unroll 1
-          for (int ref = refs.begin; ref < refs.end; ++ref) {
-            auto* to = reinterpret_cast<uint4*>(view[batch.refs[ref]] +
-                                                (offset + first) * sizeof(Element));
-#pragma unroll
-            for (int i = 0; i < kNumSteps; ++i) {
-              if (first + i * kStepChannels < num_channels) __stcs(to + i * Warp::kLanes, units[i]);
-            }
-          }
-        }
-        reader_.recycle(tokens);
       }
     }
   }

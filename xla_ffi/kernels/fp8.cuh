@@ -1,4 +1,5 @@
-// Quantising rows to FP8 and back, as they are moved. fp8_scales.cuh has the formulas.
+// Quantising rows to FP8 and back as they pass through registers, which works on any GPU and for
+// any rows. fp8_scales.cuh has the formulas.
 #pragma once
 
 #include <cuda_fp8.h>
@@ -71,6 +72,48 @@ struct alignas(16) Channels {
   }
 };
 
+// The bits of a float. Magnitudes are compared as integers, among which NaN is the largest.
+template <class Element, class Plain>
+__device__ __forceinline__ uint32_t largest_magnitude(const Plain& plain) {
+  uint32_t words[sizeof plain / 4], largest = 0;
+  memcpy(words, &plain, sizeof plain);
+  if constexpr (sizeof(Element) == 4) {
+#pragma unroll
+    for (uint32_t word : words) largest = max(largest, word & 0x7fffffff);
+    return largest;
+  } else {
+#pragma unroll
+    for (uint32_t pair : words) largest = __vmaxu2(largest, pair & 0x7fff7fff);
+    const uint16_t bits = max(largest >> 16, largest & 0xffff);
+    return __float_as_uint(Values<Element, uint16_t>::widen(bits).values[0]) & 0x7fffffff;
+  }
+}
+
+// The scale of a group that `kNumLanes` neighbouring lanes hold.
+template <class Element, int kNumLanes, class Plain>
+__device__ __forceinline__ float scale_of(const Plain& plain, bool power_of_two) {
+  uint32_t largest = max(largest_magnitude<Element>(plain), __float_as_uint(kTokenFloor));
+#pragma unroll
+  for (int step = 1; step < kNumLanes; step *= 2) {
+    largest = max(largest, Warp::from_lane(largest, Warp::lane() ^ step));
+  }
+  return scale_for(largest, power_of_two);
+}
+
+template <class Packed, class Wide>
+__device__ __forceinline__ Packed pack(const Wide& wide, float inverse) {
+  __nv_fp8x2_storage_t pairs[Wide::kCount / 2];
+#pragma unroll
+  for (int i = 0; i < Wide::kCount / 2; ++i) {
+    const float2 pair{wide.values[2 * i] * inverse, wide.values[2 * i + 1] * inverse};
+    pairs[i] = __nv_cvt_float2_to_fp8x2(pair, __NV_SATFINITE, __NV_E4M3);
+  }
+  Packed packed;
+  static_assert(sizeof pairs == sizeof packed);
+  memcpy(&packed, pairs, sizeof packed);
+  return packed;
+}
+
 // Each value of `packed` times the scale, rounded.
 template <class Element, class Unit, class Packed>
 __device__ __forceinline__ Unit unpack(const Packed& packed, float scale) {
@@ -106,8 +149,9 @@ class Codec {
         for_each_step(base, [&](int i, int first) {
           const Plain current = plain[i];
           plain[i] = Plain::load(token, first + kTileChannels, hidden);
-          tile.scales[i] = scale_of(current, encoding == Encoding::kPowerOfTwoFp8);
-          tile.values[i] = pack(Wide::widen(current), reciprocal(tile.scales[i]));
+          tile.scales[i] =
+              scale_of<Element, kGroupLanes>(current, encoding == Encoding::kPowerOfTwoFp8);
+          tile.values[i] = pack<Packed>(Wide::widen(current), reciprocal(tile.scales[i]));
         });
         const bool restores = encoding == Encoding::kThroughFp8;
         if (restores) store_restored(tile, base, batch, run, view);
@@ -149,8 +193,7 @@ class Codec {
   using Packed = Channels<uint8_t, kIsAligned, kPieceChannels>;
   using Wide = Values<Element, Plain>;
 
-  // Warp-wide steps that are taken together, so that their latencies overlap. In decoding, a warp
-  // quantises one token, and more steps take longer to fetch as code than they save.
+  // Warp-wide steps that are taken together, so that their latencies overlap.
   static constexpr int kSteps = kIsAligned ? 2 : 1;
   static constexpr int kTileChannels = kSteps * kWarpChannels;
 
@@ -192,43 +235,6 @@ class Codec {
     for (int offset = Warp::lane() * 128; offset < num_bytes; offset += Warp::kLanes * 128) {
       ptx::prefetch_to_l2(view.tokens[batch.token_rows[run]] + offset);
     }
-  }
-
-  // The bits of a float. Magnitudes are compared as integers, among which NaN is the largest.
-  static __device__ uint32_t largest_magnitude(const Plain& plain) {
-    uint32_t words[sizeof plain / 4], largest = 0;
-    memcpy(words, &plain, sizeof plain);
-    if constexpr (sizeof(Element) == 4) {
-#pragma unroll
-      for (uint32_t word : words) largest = max(largest, word & 0x7fffffff);
-      return largest;
-    } else {
-#pragma unroll
-      for (uint32_t pair : words) largest = __vmaxu2(largest, pair & 0x7fff7fff);
-      const uint16_t bits = max(largest >> 16, largest & 0xffff);
-      return __float_as_uint(Values<Element, uint16_t>::widen(bits).values[0]) & 0x7fffffff;
-    }
-  }
-
-  static __device__ float scale_of(const Plain& plain, bool power_of_two) {
-    uint32_t largest = max(largest_magnitude(plain), __float_as_uint(kTokenFloor));
-#pragma unroll
-    for (int step = 1; step < kGroupLanes; step *= 2) {
-      largest = max(largest, Warp::from_lane(largest, Warp::lane() ^ step));
-    }
-    return scale_for(largest, power_of_two);
-  }
-
-  static __device__ Packed pack(const Wide& wide, float inverse) {
-    __nv_fp8x2_storage_t pairs[kLaneChannels / 2];
-#pragma unroll
-    for (int i = 0; i < kLaneChannels / 2; ++i) {
-      const float2 pair{wide.values[2 * i] * inverse, wide.values[2 * i + 1] * inverse};
-      pairs[i] = __nv_cvt_float2_to_fp8x2(pair, __NV_SATFINITE, __NV_E4M3);
-    }
-    Packed packed;
-    memcpy(&packed, pairs, sizeof packed);
-    return packed;
   }
 };
 

@@ -53,11 +53,15 @@ __device__ __forceinline__ bool try_wait(uint32_t barrier, uint32_t parity) {
   return done;
 }
 
-// Global to shared. The barrier's phase ends when all bytes have landed.
-__device__ __forceinline__ void bulk_load(uint32_t to, const void* from, uint32_t num_bytes,
-                                          uint32_t barrier, uint64_t policy) {
+// The barrier's phase ends when loads of so many bytes have landed.
+__device__ __forceinline__ void expect_bytes(uint32_t barrier, uint32_t num_bytes) {
   JAX_EP_BULK_ASM("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier),
                   "r"(num_bytes) : "memory");
+}
+
+// Global to shared.
+__device__ __forceinline__ void bulk_load(uint32_t to, const void* from, uint32_t num_bytes,
+                                          uint32_t barrier, uint64_t policy) {
   JAX_EP_BULK_ASM(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
       "[%0], [%1], %2, [%3], %4;" ::"r"(to),

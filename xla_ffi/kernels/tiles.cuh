@@ -130,6 +130,7 @@ class RingReader {
   static constexpr int kNumWarps = 12;
   static constexpr bool kIsCompiled = JAX_EP_HAS_BULK_COPY;
   static constexpr int kNumStages = 4;
+  static constexpr int kNumDraining = 1;  // Stages that stores may be reading while the rest load.
   static constexpr int kStageBytes = Fragment<Unit, kUnits>::kMaxTileBytes;
 
   struct Storage {
@@ -162,22 +163,27 @@ class RingReader {
   __device__ Fragment<Unit, kUnits> read(Sequence& sequence, const char*, int) {
     Fragment<Unit, kUnits> fragment;
     fragment.load(take(), kStageBytes);  // All of the stage, which spares a test for each unit.
-    recycle(sequence);
+    hand_over();
+    refill(sequence);
     return fragment;
   }
 
-  // A `refill` that comes after every lane's reads of the stage.
-  template <class Sequence>
-  __device__ void recycle(Sequence& sequence) {
+  // Orders every lane's reads and writes of a stage before the first lane's next bulk copies.
+  static __device__ void hand_over() {
     ptx::fence_proxy_async_shared();
     Warp::sync();
-    refill(sequence);
+  }
+
+  // After the first lane has worked the ring alone, and emptied it.
+  __device__ void follow_first_lane() {
+    oldest_ = newest_ = Warp::from_lane(oldest_, 0);
+    parity_ = Warp::from_lane(parity_, 0);
   }
 
   // Waits for the oldest tile. Its stage stays taken until a `refill`.
-  __device__ const char* take() {
+  __device__ char* take() {
     wait_within_rank([&] { return ptx::try_wait(barrier(oldest_), parity_); });
-    const char* stage = storage_.stages[oldest_];
+    char* stage = storage_.stages[oldest_];
     if (++oldest_ == kNumStages) {
       oldest_ = 0;
       parity_ ^= 1;
@@ -185,15 +191,21 @@ class RingReader {
     return stage;
   }
 
-  // Loads the sequence's next tile, if any, into the stage that has been free the longest.
+  // Loads the sequence's next tile, if any.
   template <class Sequence>
   __device__ void refill(Sequence& sequence) {
     const auto tile = sequence.next();
     if (tile.num_bytes == 0) return;
-    if (is_first_lane()) {
-      ptx::bulk_load(ptx::shared_address(storage_.stages[newest_]), tile.address, tile.num_bytes,
-                     barrier(newest_), policy(tile.is_shared));
-    }
+    fill([&](uint32_t stage, uint32_t barrier) {
+      ptx::expect_bytes(barrier, tile.num_bytes);
+      ptx::bulk_load(stage, tile.address, tile.num_bytes, barrier, policy(tile.is_shared));
+    });
+  }
+
+  // The first lane calls `load(stage, barrier)`, for the stage that has been free the longest.
+  template <class Load>
+  __device__ void fill(Load load) {
+    if (is_first_lane()) load(ptx::shared_address(storage_.stages[newest_]), barrier(newest_));
     if (++newest_ == kNumStages) newest_ = 0;
   }
 

@@ -23,6 +23,7 @@ __global__ void floor_kernel(const char* tokens, char* rows, int num_tokens, int
   const uint64_t policy = ptx::evict_normal_policy();
   const auto load = [&](int i) {
     if (token(i) >= num_tokens) return;
+    ptx::expect_bytes(barrier(i), row_bytes);
     ptx::bulk_load(stage(i), tokens + token(i) * row_bytes, row_bytes, barrier(i), policy);
   };
 

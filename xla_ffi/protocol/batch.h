@@ -5,8 +5,9 @@
 //   copy(batch, count, view_of)          each ref's row = its token, in each `view_of(index)`
 //   reduce(batch, view)                  each token = the sum of weight * row over its refs
 //   scale(batch, view, dots)             each ref's row = weight * its token; and the dot products
-//   quantize(batch, view, scales, wire)  each ref's row and scales = its token in FP8
-//   restore(batch, view, scales, wire)   each ref's row = its FP8 token times the token's scales
+//   convert(batch, view, scales, wire)   each ref's row and scales = its token in FP8, which it is
+//                                        already if staged. With kThroughFp8, `view.rows` get that
+//                                        times the scales
 //   after_acquire()                      orders its reads after an acquired flag and its own writes
 //   before_release()                     completes its writes, so that a release covers them
 #pragma once

@@ -250,10 +250,9 @@ class Dispatcher {
     if constexpr (kDirection == Direction::kGradient) {
       const Rows saved{args_.saved_rows, args_.payloads[0].rows.stride};
       mover_.scale(batch_, view(0), {saved, dots_of(home, batch_.first_entry)});
-    } else if (args_.wire.encoding != Encoding::kExact && !is_pull) {
-      mover_.quantize(batch_, view(0), view(1), args_.wire);
-    } else if (args_.wire.encoding == Encoding::kThroughFp8) {
-      mover_.restore(batch_, view(0), view(1), args_.wire);
+    } else if (is_pull ? args_.wire.encoding == Encoding::kThroughFp8
+                       : args_.wire.encoding != Encoding::kExact) {
+      mover_.convert(batch_, view(0), view(1), args_.wire);
     } else {
       mover_.copy(batch_, args_.num_arrays, view);
     }
