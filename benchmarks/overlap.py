@@ -44,13 +44,19 @@ def _compile_with_each(settings: Iterable[dict[str, Any]], lower: Callable[[], A
     return programs
 
 
-def run_mlp() -> None:
-    def both_passes(ids: Array, *inputs: Any) -> Any:
-        y, undo = jax.vjp(functools.partial(mlp.fused, ids), *inputs)
-        return undo(y)  # So the passes cannot hide each other's exchanges.
+def _both_passes(ids: Array, *inputs: Any, **options: Any) -> Any:
+    y, undo = jax.vjp(functools.partial(mlp.fused, ids, **options), *inputs)
+    return undo(y)  # So the passes cannot hide each other's exchanges.
 
+
+def _lending(ids: Array, *inputs: Any) -> Any:
+    """Every token's first choice is expert 0, so its rank lends it."""
+    return _both_passes(ids.at[:, 0].set(0), *inputs, spare_experts=1)
+
+
+def run_mlp() -> None:
     arguments = sharded(MLP_SHAPE.draw)()
-    layers: dict[str, Any] = {"forward": mlp.fused, "forward and backward": both_passes}
+    layers: dict[str, Any] = {"forward": mlp.fused, "both": _both_passes, "lending": _lending}
     for label, layer in layers.items():
         lower = functools.partial(sharded(layer).lower, *arguments)
         programs = _compile_with_each(MLP_SETTINGS.values(), lower)

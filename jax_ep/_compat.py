@@ -121,43 +121,45 @@ def keeps_ragged_dot() -> bool:
     return config.jax_ragged_dot_use_ragged_dot_instruction.value
 
 
-def lower_on_communication_stream(
-    rule: Callable[..., Any], ctx: LoweringContext, *operands: Any
-) -> Sequence[Any]:
-    """Lowers a call that XLA then schedules as it does its own collectives.
-
-    Annotating the custom call itself is not enough: XLA may fuse it with a slice of an operand, and
-    leave it on the main stream.
-    """
+def on_communication_stream(function: Callable[..., Any]) -> Any:
+    """XLA then schedules it as it does its own collectives. Such functions cannot nest."""
     if jax.__version_info__ < (0, 11, 1):
         raise ValueError(
             f"overlap (JAX_EP_OVERLAP) needs jax 0.11.1 or later, and this is {jax.__version__}"
         )
-    call = functools.partial(_emit_p.bind, rule=rule, types=tuple(ctx.avals_out))
     region: Any = compute_on.compute_on
-    placed = region(
-        call, compute_type="gpu_stream:collective", out_memory_spaces=jax.memory.Space.Device
+    return region(
+        function, compute_type="gpu_stream:collective", out_memory_spaces=jax.memory.Space.Device
     )
-    results = lower_fun(placed)(ctx, *operands)
+
+
+def lower_on_communication_stream(
+    rule: Callable[..., Any], ctx: LoweringContext, *operands: Any, num_small: int
+) -> Sequence[Any]:
+    """The first `num_small` results may be unused, and cost nothing to keep.
+
+    Annotating the custom call itself is not enough: XLA may fuse it with a slice of an operand, and
+    leave it on the main stream.
+    """
+    call = functools.partial(_emit_p.bind, rule=rule, types=tuple(ctx.avals_out))
+    results = lower_fun(on_communication_stream(call))(ctx, *operands)
     # XLA would pick each of several results on that stream too, behind the next exchange. If a
     # barrier takes them all, and all are used, it picks them after that instead.
     if len(results) > 1:
         results = list(stablehlo.OptimizationBarrierOp(results).results)
-    _summon_scheduler(results if len(results) > 1 else [])
+    if num_small:
+        _emit_idle_call(results[:num_small])
+    # In jax 0.11 the latency-hiding scheduler skips a computation with no collective and no hint.
+    hint: dict[str, ir.Attribute] = {"scheduler_hint": ir.StringAttr.get("force_delay")}
+    _emit_idle_call([]).attributes["mhlo.frontend_attributes"] = ir.DictAttr.get(hint)
     return results
 
 
-def _summon_scheduler(used: Sequence[Any]) -> None:
-    """Emits a call that does nothing, with a hint for XLA's latency-hiding scheduler.
-
-    In jax 0.11 that scheduler skips a computation that has neither a collective nor a hint.
-    """
+def _emit_idle_call(operands: Sequence[Any]) -> Any:
     nothing = ir.RankedTensorType.get([1], ir.IntegerType.get_signless(8))
-    call = stablehlo.CustomCallOp(
-        [nothing], used, "AllocateBuffer", has_side_effect=ir.BoolAttr.get(True)
+    return stablehlo.CustomCallOp(
+        [nothing], operands, "AllocateBuffer", has_side_effect=ir.BoolAttr.get(True)
     )
-    hint: dict[str, ir.Attribute] = {"scheduler_hint": ir.StringAttr.get("force_delay")}
-    call.attributes["mhlo.frontend_attributes"] = ir.DictAttr.get(hint)
 
 
 # Carries a lowering rule through a transformation that needs a function to trace.

@@ -85,7 +85,7 @@ def register(library):
         )
     cuda.lower = functools.partial(lower_in_order, cuda.lower)
     # A CPU device has no second stream.
-    _compat.lower_on_communication_stream = lambda rule, *arguments: rule(*arguments)
+    _compat.lower_on_communication_stream = lambda rule, *arguments, **_: rule(*arguments)
 
 
 class OnHost:

@@ -134,7 +134,7 @@ def test_the_fused_activation_is_that_of_plain_jax(activation, in_fp8):
     rows = rows._replace(scales=rows.scales / 16)
     rows.values[9] = 0
     matrices = [in_two_stacks(draw_quantized(3, 208, 400, seed=i)) for i in range(count)]
-    biases = list(draw(count, 3, 400, block=ROWS) * np.float32([[1], [1], [0]]))
+    biases = list(map(in_two_stacks, draw(count, 3, 400, block=ROWS) * np.float32([[1], [1], [0]])))
     arrays = rows if in_fp8 else exact(rows).astype(BF16), matrices, biases, BOUNDS
     (actual, kept), (wanted, projections) = run_fused_and_plain(
         fused.project_up, activation, *arrays, keep=True, dtype=BF16

@@ -274,3 +274,15 @@ def test_kernels_replay_inside_a_loop():
         for _ in range(3):
             actual = looped(routings)
             assert_same([actual[:2], actual[3]["up"]], [wanted[:2], wanted[3]["up"]])
+
+
+@on_hopper
+@pytest.mark.parametrize("compute_dtype", [None, jnp.float8_e4m3fn])
+def test_taking_turns_on_shared_sms_changes_no_bit(compute_dtype, configure):
+    """With overlap, some clusters end after a few tiles. Each product has enough for that."""
+    arrays = draw("swiglu", jnp.bfloat16, tokens=16384, hidden=2048, width=2048)
+    function = functools.partial(layer, "swiglu", compute_dtype=compute_dtype)
+    with ranks(1):
+        wanted = run(function, *arrays)
+        configure(overlap=True)
+        assert_same(run(function, *arrays), wanted)

@@ -11,6 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 import jax_ep
 from jax_ep.layers import mlp
+from jax_ep.layers.balance.copies import Copies
 from tests import test_fp8_mlp
 from tests.matmuls import assert_same, may_fall_back, on_hopper
 from tests.test_mlp import EXPERTS, KERNELS, check, draw, lower_for_hopper, ranks, run
@@ -19,22 +20,24 @@ from tests.test_quantized import FP8
 NUM_OWN = 5
 
 
-def on_one_rank(function):
+def on_one_rank(function, num_groups=EXPERTS):
     def with_plan(ids, *arrays):
-        plan = jax_ep.plan(ids, num_experts=EXPERTS, axis_name="ep", backend="xla")
+        plan = jax_ep.plan(ids, num_experts=num_groups, axis_name="ep", backend="xla")
         return function(plan, *arrays)
 
     return jax.shard_map(with_plan, in_specs=P("ep"), out_specs=P("ep"))
 
 
-def borrowing(activation, *arrays, num_own=NUM_OWN, **options):
-    @on_one_rank
-    def serve(plan, x, weights, params):
-        own = jax.tree.map(lambda array: array[:num_own], params)
-        borrowed = jax.tree.map(lambda array: array[num_own:], params)
-        return mlp.serve(activation, plan, x, weights, own, borrowed=borrowed, **options)
+def borrowing(activation, ids, *arrays, num_own=NUM_OWN, **options):
+    """A lone rank lends itself its later experts, with all of their rows. One slot stays empty."""
+    experts = jnp.int32([[*range(num_own, EXPERTS), -1]])
 
-    return serve(*arrays)
+    def serve(plan, *arrays):
+        copies = Copies(experts, EXPERTS, 2, plan._layout)
+        return mlp.serve(activation, plan, *arrays, borrowed=copies, **options)
+
+    ids = jnp.where(ids >= num_own, ids + EXPERTS - num_own, ids)
+    return on_one_rank(serve, EXPERTS + experts.size)(ids, *arrays)
 
 
 @may_fall_back

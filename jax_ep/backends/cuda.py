@@ -8,7 +8,14 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jax_ep import _compat
-from jax_ep.backends.interface import NUM_TABLES, Encoding, Layout, group_devices, plans
+from jax_ep.backends.interface import (
+    NUM_PLAN_RESULTS,
+    NUM_TABLES,
+    Encoding,
+    Layout,
+    group_devices,
+    plans,
+)
 from jax_ep.network.domains import label_processes
 from jax_ep.runtime import build, native, session
 from jax_ep.runtime.config import Config
@@ -70,8 +77,9 @@ def lower(
         return list(rule(ctx, *operands, **attributes))[1:]
 
     # All calls or none: one stream is what keeps a rank's operations from overlapping each other.
-    if config.overlap:
-        return _compat.lower_on_communication_stream(emit, ctx, *operands)
+    if config.overlap and not layout.is_aside:
+        num_small = NUM_PLAN_RESULTS if plans(operation) else 0
+        return _compat.lower_on_communication_stream(emit, ctx, *operands, num_small=num_small)
     return emit(ctx, *operands)
 
 
@@ -88,6 +96,13 @@ def _find_endpoints(mesh: Any, layout: Layout) -> np.ndarray:
             "or call the function under jax.set_mesh"
         )
     return session.current().transport.find_endpoints(group_devices(mesh, layout))
+
+
+def count_overlap_sms() -> int:
+    """About the most that an exchange takes from the work beside it."""
+    config = session.current().config
+    most = config.num_sms if isinstance(config.num_sms, int) else max(_OVERLAP_SMS_TO_SUM.values())
+    return most if config.overlap else 0
 
 
 def _choose_sms(operation: str, config: Config, wiring: Wiring) -> int:

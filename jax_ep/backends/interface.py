@@ -82,6 +82,7 @@ class Layout:
         axis_sizes: Those of the mesh axes along which the plan differs from device to device.
         is_direct: Set by `low_latency_combine`, whose sums bypass the gateways between domains.
         is_planned: False for tables that `plan` did not make, which stay valid when a rank is lost.
+        is_aside: Whether the caller has put the exchange on the communication stream already.
     """
 
     axis_names: tuple[Hashable, ...]
@@ -93,6 +94,7 @@ class Layout:
     is_direct: bool = False
     axis_sizes: tuple[tuple[Hashable, int], ...] = ()
     is_planned: bool = True
+    is_aside: bool = False
 
     @property
     def num_local_experts(self) -> int:

@@ -14,6 +14,7 @@ from jax.sharding import PartitionSpec, get_abstract_mesh
 from jax_ep import _compat
 from jax_ep.backends.interface import UNROUTED, Layout
 from jax_ep.layers import closures, cuts, eager
+from jax_ep.layers.balance.copies import Copies
 from jax_ep.layers.balance.groups import Balance
 from jax_ep.layers.loop import Loop
 from jax_ep.layers.rounds import add_rounds
@@ -55,6 +56,7 @@ class Layer:
     Attributes:
         serve: `(function, plan, x, weights, params, *, borrowed) -> y`: one round on one rank.
             `borrowed` is None, or has the parameters of the groups after those of `params`.
+        serve_borrows: Whether `borrowed` is instead the `Copies`, which `serve` then makes itself.
         function: The caller's part of that, which may close over arrays.
         tokens: None if the arrays are one rank's.
         whole: The layout with room for the worst case. Its experts are those of `balance`.
@@ -64,6 +66,7 @@ class Layer:
     """
 
     serve: Callable[..., Array]
+    serve_borrows: bool
     function: Any
     tokens: Tokens | None
     balance: Balance
@@ -90,6 +93,7 @@ class Layer:
         precise_gradients: Any,
         return_load: Any,
         plan_and_dispatch: Callable[..., tuple[Any, Plan]] | None = None,
+        serve_borrows: bool = False,
     ) -> "Layer":
         """Checks the keywords."""
         top_k, split = ids.shape[-1], tokens.split if tokens else None
@@ -106,6 +110,7 @@ class Layer:
         capacity = min(max(capacity, cuts.least_capacity(whole, top_k)), whole.capacity)
         return cls(
             serve,
+            serve_borrows,
             function,
             tokens,
             balance,
@@ -194,6 +199,8 @@ class Layer:
         leading = ids.shape[:-1]
         x, ids, weights = jax.tree.map(functools.partial(_flatten, len(leading)), (x, ids, weights))
         groups, params, borrowed = self.balance.apply(ids, params, self.whole)
+        if borrowed and not self.serve_borrows:
+            params, borrowed = jax.jit(Copies.borrow, inline=True)(borrowed, params)
         inputs, serve = (x, weights, params, borrowed), self._serve
         if self.plan_and_dispatch and columns is None:
             rows, whole = self.plan_and_dispatch(x, groups, self.whole)

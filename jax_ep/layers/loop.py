@@ -28,8 +28,8 @@ class Loop:
         agreed_axes: The mesh axes along which the count is the same already.
         is_precise: Whether sums in narrow types carry their rounding errors from round to round.
         is_disjoint: Whether each element is +0 in all rounds but one, so that nothing is rounded.
-        replaces: Whether the first round is all zeros and there is one more at most, whose term is
-            then the sum. Not every dtype has a zero to add to.
+        replaces: Whether there is one more round at most, whose term takes the place of the
+            first's. Not every dtype has a zero to add to.
     """
 
     most_rounds: int
@@ -80,6 +80,8 @@ class Loop:
 
         if self.most_rounds <= 1 + _MOST_IDLE_TURNS and axes.are_all_manual():
             state = list(first), self._start_errors(first, axes.allocate_like)
+            if self.most_rounds == 2:  # On another stream, XLA would keep a loop of one turn.
+                return add_if_needed(jnp.int32(1), state)[0]
             return lax.fori_loop(jnp.int32(1), jnp.int32(self.most_rounds), add_if_needed, state)[0]
         # This loop takes one turn or none. Around a conditional, XLA would copy the totals.
         return lax.while_loop(lambda state: state[0], add_all, (count > 1, list(first)))[1]

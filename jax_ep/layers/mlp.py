@@ -11,7 +11,7 @@ products in the dtype of the tokens, of what arrived in FP8.
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -23,6 +23,7 @@ from jax.typing import DTypeLike
 
 from jax_ep.backends.interface import Encoding, Layout
 from jax_ep.layers import entries, overlap
+from jax_ep.layers.balance.copies import Copies
 from jax_ep.layers.overlap import together
 from jax_ep.matmul import fused, groups, quantized, stacks
 from jax_ep.matmul.activations import Activation
@@ -47,6 +48,12 @@ class _Options:
     is_fp8: bool
     overlaps: bool
 
+    def end_step(self, *trees: Any) -> Any:
+        return together(*trees) if self.overlaps else trees
+
+    def lend(self, step: Callable[[Copies, Any], Any], copies: Copies, arrays: Any) -> Any:
+        return overlap.aside(step, copies, arrays) if self.overlaps else step(copies, arrays)
+
 
 def serve(
     activation: Activation,
@@ -55,7 +62,7 @@ def serve(
     weights: Array | None,
     params: Mapping[str, Factor],
     *,
-    borrowed: Mapping[str, Factor] | None = None,
+    borrowed: Copies | None = None,
     rows: Array | tuple[Array, Array] | None = None,
     wire_dtype: DTypeLike | None = None,
     compute_dtype: DTypeLike | None = None,
@@ -70,7 +77,7 @@ def serve(
         x: [T, H].
         weights: float32 [T, K], or None.
         params: Those of the plan's first groups. `Quantized` ones have float32 scales.
-        borrowed: With the same keys, those of the remaining groups.
+        borrowed: The experts of the remaining groups.
         rows: What the forward pass would get by dispatching `x`, which it then does not do. In FP8
             that is the pair from `dispatch_fp8`. The gradient goes to `x`, and not to these.
         wire_dtype: As in `dispatch`.
@@ -79,10 +86,9 @@ def serve(
     is_fp8 = _is_fp8(compute_dtype)
     wire_dtype = jnp.float8_e4m3fn if is_fp8 else wire_dtype
     options = _Options(activation, wire_dtype, is_fp8, session.current().config.overlap)
-    sources = [params, borrowed] if borrowed and len(jax.tree.leaves(borrowed)[0]) else [params]
-    stacked = {name: [source[name] for source in sources] for name in params}
+    arrays = plan, x, weights, dict(params), borrowed, lax.stop_gradient(rows)
     # A custom rule must give each gradient its argument's type, so sums over axes stay outside it.
-    leaves, structure = jax.tree.flatten((plan, x, weights, stacked, lax.stop_gradient(rows)))
+    leaves, structure = jax.tree.flatten(arrays)
     return _serve(options, *jax.tree.unflatten(structure, axes.align(leaves)))
 
 
@@ -107,33 +113,36 @@ def _is_fp8(compute_dtype: DTypeLike | None) -> bool:
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _serve(
-    options: _Options, plan: Plan, x: Array, weights: Array | None, params: _Stacked, rows: Any
-) -> Array:
-    return _forward(options, plan, x, weights, params, rows, keep=False)[0]
+def _serve(options: _Options, *arrays: Any) -> Array:
+    return _forward(False, options, *arrays)[0]
 
 
 def _forward(
+    keep: bool,
     options: _Options,
     plan: Plan,
     x: Array,
     weights: Array | None,
-    params: _Stacked,
+    params: Params,
+    copies: Copies | None,
     rows: Any,
-    keep: bool = True,
 ) -> tuple[Array, Any]:
-    """With several chunks, each comes home beside the next one's first product, and the one after
-    that arrives beside its second."""
-    cast, chunks = _cast(options, params, x), overlap.cut(plan, options.overlaps and rows is None)
-    if rows is None:
-        rows = _send(options, chunks[0].of(x), chunks[0].plan)
+    """With overlap, the matrices are cast while the first rows travel.
+
+    Beside a chunk's first product, the chunk before comes home, or else the experts are lent. The
+    next chunk arrives beside its second product.
+    """
+    chunks = overlap.cut(plan, options.overlaps and rows is None)
+    coming = [chunk.of(x) for chunk in chunks]
+    rows = _send(options, coming.pop(0), chunks[0].plan) if rows is None else rows
+    rows, own, coming, lent = options.end_step(rows, _cast(options, params, x), coming, copies)
+    borrowed = lent and options.lend(lambda copies, own: copies.borrow(own)[1], lent, own)
+    cast = _stack(own, borrowed)
+
     results, preactivations = [], []
     outputs: Any = None
     for index, chunk in enumerate(chunks):
         bounds = groups.find_bounds(chunk.plan.group_sizes, plan.capacity)
-        coming = chunks[index + 1].of(x) if index + 1 < len(chunks) else None
-        if index == 0 and options.overlaps:  # The matrices are cast while the first rows travel.
-            rows, cast, coming = together(rows, cast, coming)
         activated, kept = fused.project_up(
             Quantized(*rows) if options.is_fp8 else rows,
             [cast[name] for name in _projections(params)],
@@ -144,21 +153,23 @@ def _forward(
             dtype=x.dtype,
         )
         preactivations.append(kept)
-        if outputs is not None:
-            y = combine(outputs, chunks[index - 1].plan, chunks[index - 1].of(weights))
-            y, activated, coming = together(y, activated, coming)
-            results.append(y)
+        if index > 0:
+            results.append(combine(outputs, chunks[index - 1].plan, chunks[index - 1].of(weights)))
+        if len(chunks) > 1 and (results or copies):
+            results[-1:], activated, coming = together(results[-1:], activated, coming)
         bias = [cast["down_bias"]] if "down_bias" in cast else []
         outputs = fused.project(activated, cast["down"], bias, bounds, dtype=x.dtype)
-        if coming is not None:
-            outputs, rows = together(outputs, _send(options, coming, chunks[index + 1].plan))
+        if chunk is not chunks[-1]:
+            rows = _send(options, coming.pop(0), chunks[index + 1].plan)
+            (outputs,), rows = together(together(outputs), rows)  # In FP8, `rows` is two results.
+
     y = combine(outputs, chunks[-1].plan, chunks[-1].of(weights))
     kept = [overlap.merge(plan, chunks, parts) for parts in zip(*preactivations, strict=True)]
     if results:  # Otherwise XLA would keep the parts, and merge them in the backward pass.
         y, kept = together(y, kept)
         y = lax.concatenate([*results, y], 0)
     kept = [checkpoint_name(array, CHECKPOINT_NAME) for array in kept]
-    return y, (plan, x, weights, params, kept)
+    return y, (plan, x, weights, params, copies, borrowed, kept)
 
 
 def _send(options: _Options, x: Array, plan: Plan) -> Any:
@@ -169,110 +180,114 @@ def _send(options: _Options, x: Array, plan: Plan) -> Any:
 
 def _backward(options: _Options, kept: Any, cotangent: Array) -> tuple[Any, ...]:
     """With overlap, each exchange but the first has products beside it."""
-    plan, x, weights, params, preactivations = kept
-    cast, bounds = _cast(options, params, x), groups.find_bounds(plan.group_sizes, plan.capacity)
-    names = _projections(params)
-    end_step = together if options.overlaps else lambda *trees: trees
+    plan, x, weights, params, copies, borrowed, preactivations = kept
+    bounds, names = groups.find_bounds(plan.group_sizes, plan.capacity), _projections(params)
+    own_bounds, *spare_bounds = _split_bounds(bounds, params, borrowed)
 
     sent = fused.quantize(cotangent, block=quantized.ROW_BLOCK) if options.is_fp8 else cotangent
     arrived, row_weights = entries.dispatch_with_weights(sent, weights, plan)
-    arrived, cast, x = end_step(arrived, cast, x)
+    arrived, own, x = options.end_step(arrived, _cast(options, params, x), x)
+    cast = _stack(own, borrowed)
     d_preactivations, weighted, dots, in_fp8 = fused.differentiate_down(
         arrived, cast["down"], preactivations, row_weights, bounds, activation=options.activation
     )
     d_outputs = quantized.dequantize(arrived, x.dtype) if options.is_fp8 else arrived
-    gradients: _Stacked = {}
+    d_inputs = dict(zip(names, d_preactivations, strict=True))
+    terms = {f"{name}_bias": d_inputs[name] for name in names if f"{name}_bias" in params}
     if "down_bias" in params:
         wide = d_outputs.astype(jnp.float32)
-        gradients["down_bias"] = _total(row_weights[:, None] * wide, bounds, params["down_bias"])
-        dots += _dot_with_bias(wide, cast["down_bias"], bounds)
-    for name, gradient in zip(names, d_preactivations, strict=True):
-        if (key := f"{name}_bias") in params:
-            gradients[key] = _total(gradient, bounds, params[key])
+        terms["down_bias"] = row_weights[:, None] * wide
+        dots += _dot_with_bias(wide, lax.concatenate(cast["down_bias"], 0), bounds)
+    d_own, *d_spare = (_total(params, terms, part) for part in (own_bounds, *spare_bounds))
     rows = None
-    if not all(isinstance(stack, Quantized) for name in names for stack in params[name]):
+    if not all(isinstance(params[name], Quantized) for name in names):
         # With no barrier, XLA would merge this dispatch with the forward one, and keep the rows.
         if not options.overlaps:
-            x, d_preactivations = together(x, d_preactivations)
+            x, d_inputs = together(x, d_inputs)
         rows = dispatch(x, plan, wire_dtype=options.wire_dtype, zero_tail=False)
-    rows, weighted, dots = end_step(rows, weighted, dots)
+    rows, weighted, dots = options.end_step(rows, weighted, dots)
 
-    gradients |= _differentiate_matrices(params, weighted, {"down": d_outputs}, bounds)
+    d_own |= _differentiate_matrices(params, weighted, {"down": d_outputs}, own_bounds)
+    for gradients, part in zip(d_spare, spare_bounds, strict=True):
+        gradients |= _differentiate_matrices(params, weighted, {"down": d_outputs}, part)
+        gradients |= _differentiate_matrices(params, rows, d_inputs, part)
     d_weights = None if weights is None else entries.return_to_entries(dots, plan)
-    gradients, d_weights, factors = end_step(gradients, d_weights, in_fp8 or d_preactivations)
-    d_rows = fused.sum_inputs(factors, [cast[name] for name in names], bounds, dtype=x.dtype)
-    d_rows, rows = end_step(d_rows, rows)
+    factors: list[Any] = in_fp8 or [d_inputs[name] for name in names]
+    d_own, d_spare, d_weights, factors = options.end_step(d_own, d_spare, d_weights, factors)
 
-    rights = dict(zip(names, d_preactivations, strict=True))
-    gradients |= _differentiate_matrices(params, rows, rights, bounds)
+    returned = copies and options.lend(Copies.send_home, copies, d_spare)
+    d_rows = fused.sum_inputs(factors, [cast[name] for name in names], bounds, dtype=x.dtype)
+    d_rows, rows, returned = options.end_step(d_rows, rows, returned)
+
+    d_own |= _differentiate_matrices(params, rows, d_inputs, own_bounds)
     d_x = combine(d_rows, plan)
+    d_params = copies.add_returned(d_own, returned) if copies else d_own
     # The arguments were gathered, while the exchanges leave columns split along Explicit axes.
-    leaves, structure = jax.tree.flatten((None, d_x, d_weights, gradients, None))
+    leaves, structure = jax.tree.flatten((None, d_x, d_weights, d_params, None, None))
     return jax.tree.unflatten(structure, axes.gather(leaves))
 
 
-_serve.defvjp(_forward, _backward)
+_serve.defvjp(functools.partial(_forward, True), _backward)
 
 
-def _cast(options: _Options, params: _Stacked, x: Array) -> Params:
-    """Each matrix stays in its stacks. Biases are small, so each becomes one array."""
+def _cast(options: _Options, params: Params, x: Array) -> Params:
+    def cast(name: str, array: Factor) -> Factor:
+        if isinstance(array, Quantized):
+            return array
+        if name in MATRICES and options.is_fp8:
+            return fused.quantize(array, block=quantized.WEIGHT_BLOCK)
+        if name in MATRICES:
+            return array.astype(x.dtype)
+        # The products take float32 biases, and without a barrier XLA would skip the rounding.
+        rounded = array if array.dtype == x.dtype else together(array.astype(x.dtype))[0]
+        return rounded.astype(jnp.float32)
 
-    def cast(matrices: Factor) -> Factor:
-        if isinstance(matrices, Quantized):
-            return matrices
-        if options.is_fp8:
-            return fused.quantize(matrices, block=quantized.WEIGHT_BLOCK)
-        return matrices.astype(x.dtype)
+    return {name: cast(name, array) for name, array in params.items()}
 
-    def join(biases: Sequence[Array]) -> Array:
-        joined = lax.concatenate([bias.astype(x.dtype) for bias in biases], 0)
-        # The products widen it again, and XLA would skip both casts in some programs.
-        return joined if all(bias.dtype == x.dtype for bias in biases) else together(joined)[0]
 
-    return {
-        name: list(map(cast, arrays)) if name in MATRICES else join(arrays)
-        for name, arrays in params.items()
-    }
+def _stack(own: Params, borrowed: Params | None) -> _Stacked:
+    return {name: [own[name], borrowed[name]] if borrowed else [own[name]] for name in own}
+
+
+def _split_bounds(bounds: Array, own: Params, borrowed: Params | None) -> list[Array]:
+    return [part.bounds for part in stacks.split([_stack(own, borrowed)["up"]], [], bounds)]
 
 
 def _projections(params: Params) -> list[str]:
     return [name for name in ("gate", "up") if name in params]
 
 
-def _biases(params: Params) -> list[Array]:
-    """One for each projection, or none at all."""
+def _biases(params: _Stacked) -> list[list[Array]]:
+    """Those of each projection, or none at all."""
     found = [params.get(f"{name}_bias") for name in _projections(params)]
-    given = [bias for bias in found if bias is not None]
-    return [jnp.zeros_like(given[0]) if bias is None else bias for bias in found] if given else []
+    given = next(filter(None, found), None)
+    return [bias or list(map(jnp.zeros_like, given)) for bias in found] if given else []
 
 
 def _differentiate_matrices(
-    params: _Stacked, left: Any, rights: Mapping[str, Array], bounds: Array
-) -> _Stacked:
-    """For the matrices that `rights` names. A `Quantized` stack gets None, and needs no `left`."""
-    gradients: _Stacked = {name: [] for name in rights}
-    for part in stacks.split([params[name] for name in rights], [], bounds):
-        pairs = zip(rights, part.matrices, strict=True)
-        dtypes = {name: w.dtype for name, w in pairs if not isinstance(w, Quantized)}
-        found = {}
-        if dtypes:
-            dtype = left.dtype if set(dtypes.values()) == {left.dtype} else np.dtype(np.float32)
-            cotangents = [rights[name] for name in dtypes]
-            results = fused.each_weights(left, cotangents, part.bounds, dtype=dtype)
-            found = {name: x.astype(dtypes[name]) for name, x in zip(dtypes, results, strict=True)}
-        for name in rights:
-            gradients[name].append(found.get(name))
-    return gradients
+    params: Params, left: Any, rights: Mapping[str, Array], bounds: Array
+) -> Params:
+    """For one stack of those that `rights` names. `Quantized` ones get None, and need no `left`."""
+    dtypes = {
+        name: params[name].dtype for name in rights if not isinstance(params[name], Quantized)
+    }
+    if not dtypes:
+        return dict.fromkeys(rights)
+    dtype = left.dtype if set(dtypes.values()) == {left.dtype} else np.dtype(np.float32)
+    results = fused.each_weights(left, [rights[name] for name in dtypes], bounds, dtype=dtype)
+    pairs = zip(dtypes, results, strict=True)
+    return dict.fromkeys(rights) | {name: x.astype(dtypes[name]) for name, x in pairs}
 
 
-def _total(rows: Array, bounds: Array, biases: Sequence[Array]) -> list[Array]:
-    """The gradient of each stack of a bias."""
-    if rows.size == 0:
-        return list(map(jnp.zeros_like, biases))
-    return [
-        groups.total(rows, part.bounds, jnp.float32).astype(bias.dtype)
-        for bias, part in zip(biases, stacks.split([biases], [], bounds), strict=True)
-    ]
+def _total(params: Params, terms: Mapping[str, Array], bounds: Array) -> Params:
+    """The gradients of one stack of the biases that `terms` names."""
+
+    def total(rows: Array) -> Array:
+        if rows.size == 0:
+            return jnp.zeros_like(rows, shape=(len(bounds) - 1, rows.shape[1]))
+        return groups.total(rows, bounds, jnp.float32)
+
+    return {name: total(rows).astype(params[name].dtype) for name, rows in terms.items()}
 
 
 def _dot_with_bias(rows: Array, bias: Array, bounds: Array) -> Array:

@@ -137,6 +137,7 @@ def moe_mlp(
         precise_gradients=precise_gradients,
         return_load=return_load,
         plan_and_dispatch=functools.partial(mlp.plan_and_dispatch, **types),
+        serve_borrows=True,
     )
     arrays = _as_params(params, layer.num_given_experts, x.shape[-1])
     has_blocks = compute_dtype != x.dtype or any(isinstance(w, Quantized) for w in arrays.values())

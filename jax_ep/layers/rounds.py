@@ -96,6 +96,23 @@ def apply_if(
     return operands[: len(arrays)], join_p.bind(count, *operands, *term.zeros(), *marks, term=term)
 
 
+def update_if(
+    is_needed: Array,
+    function: Callable[[], Arrays],
+    arrays: Arrays,
+    agreed_axes: Axes,
+    *,
+    adds: bool,
+) -> list[Array]:
+    """`arrays`, or if needed `function()`, which it `adds` to them or puts in their place."""
+    if not arrays:
+        return []
+    loop = Loop(2, agreed_axes, is_precise=False, is_disjoint=False, replaces=not adds)
+    body, operands = _trace(lambda _: function(), (), loop)
+    term = dataclasses.replace(body, evaluate=lambda _, xs: body.evaluate((), xs))
+    return list(_add(term, operands, 1 + is_needed.astype(np.int32), lambda _: arrays))
+
+
 def _add(term: _Term, operands: Arrays, count: Array, first: Callable[[Arrays], Arrays]) -> Arrays:
     operands, marks = _cut(fork_p.bind(count, *operands, term=term), len(term.types))
     return join_p.bind(count, *operands, *first(operands), *marks, term=term)

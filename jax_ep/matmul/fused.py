@@ -1,9 +1,9 @@
 """The steps of an expert MLP's two passes, each of which an implementation may do in one kernel.
 
 The functions here say what the steps compute, and they are what runs where there is no such kernel.
-They have no derivatives of their own. All factors that are not `Quantized` have one dtype, and the
-results' tails are unspecified. A list has an entry for each projection: the gate's, if there is
-one, and then up's.
+They have no derivatives of their own. All factors that are not `Quantized` have one dtype, biases
+are float32, and the results' tails are unspecified. A list has an entry for each projection: the
+gate's, if there is one, and then up's.
 """
 
 import dataclasses
@@ -23,7 +23,7 @@ from jax_ep.matmul import activations, implementations, primitives, quantized, s
 from jax_ep.matmul.activations import Activation
 from jax_ep.matmul.product import Product
 from jax_ep.matmul.quantized import Block, Factor, Quantized, values_of
-from jax_ep.matmul.stacks import Stacks
+from jax_ep.matmul.stacks import Biases, Stacks
 from jax_ep.ops import axes
 
 _Parameters = ParamSpec("_Parameters")
@@ -81,7 +81,7 @@ def _list_kinds(factors: Any) -> set[tuple[bool, np.dtype]]:
 
 
 def _map_rows(
-    name: str, dtype: Any, rows: Factor, w: Stacks, biases: Sequence[Array], bounds: Array
+    name: str, dtype: Any, rows: Factor, w: Stacks, biases: Sequence[Biases], bounds: Array
 ) -> Array:
     def multiply(part: stacks.Part) -> Array:
         first, second = _find_factors(name, [rows, *part.matrices])
@@ -104,9 +104,9 @@ def quantize(array: Array, *, block: Block) -> Quantized:
 
 @_fusable("outputs")
 def project(
-    rows: Factor, w: Stacks, biases: Sequence[Array], bounds: Array, *, dtype: np.dtype
+    rows: Factor, w: Stacks, biases: Sequence[Biases], bounds: Array, *, dtype: np.dtype
 ) -> Array:
-    """The rows times their groups' matrices. `biases` has one array or none."""
+    """The rows times their groups' matrices. `biases` has one entry or none."""
     return _map_rows("outputs", dtype, rows, w, biases, bounds)
 
 
@@ -114,7 +114,7 @@ def project(
 def project_up(
     rows: Factor,
     matrices: Sequence[Stacks],
-    biases: Sequence[Array],
+    biases: Sequence[Biases],
     bounds: Array,
     *,
     activation: Activation,

@@ -13,11 +13,11 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 from jax.core import ShapedArray
 
-from jax_ep.backends import fp8
+from jax_ep.backends import cuda, fp8
 from jax_ep.matmul import activations, dtypes, stacks
 from jax_ep.matmul.product import Product
 from jax_ep.matmul.quantized import Block, Factor, Quantized, values_of
-from jax_ep.matmul.stacks import Stacks
+from jax_ep.matmul.stacks import Biases, Stacks
 from jax_ep.runtime import build, native
 
 _ROW_ALIGNMENT = 16  # In bytes, for tensor copies.
@@ -103,7 +103,7 @@ def _multiply_in_parts(
 
 
 def project(
-    rows: Factor, w: Stacks, biases: Sequence[Array], bounds: Array, *, dtype: np.dtype
+    rows: Factor, w: Stacks, biases: Sequence[Biases], bounds: Array, *, dtype: np.dtype
 ) -> Array:
     like = _rows_like(rows, w, 2, dtype)
     return _project("outputs", rows, [w], biases, bounds, like, zero_tail=False)
@@ -112,7 +112,7 @@ def project(
 def project_up(
     rows: Factor,
     matrices: Sequence[Stacks],
-    biases: Sequence[Array],
+    biases: Sequence[Biases],
     bounds: Array,
     *,
     activation: str,
@@ -129,12 +129,12 @@ def _project(
     name: str,
     rows: Factor,
     matrices: Sequence[Stacks],
-    biases: Sequence[Array],
+    biases: Sequence[Biases],
     bounds: Array,
     types: Any,
     **attributes: Any,
 ) -> Any:
-    parts = stacks.split(matrices, [bias.astype(_FLOAT32) for bias in biases], bounds)
+    parts = stacks.split(matrices, biases, bounds)
     calls = [[part.bounds, rows, part.matrices, part.biases] for part in parts]
     return _call_in_turns(name, calls, types, **attributes)
 
@@ -218,7 +218,10 @@ def _call_in_turns(
     name: str, calls: Sequence[Any], types: Any, overwritten: Any = (), **attributes: Any
 ) -> Any:
     """A launch writes only its groups' rows, so each can write into the results of the last."""
-    for operands in calls:
+    for index, operands in enumerate(calls):
+        if index > 0:  # Borrowed matrices may travel until here. See layers/overlap.py.
+            overwritten = lax.optimization_barrier(overwritten)
+            overwritten, operands = lax.optimization_barrier((overwritten, operands))
         overwritten = _call(name, operands, types, overwritten, **attributes)
     return overwritten
 
@@ -227,6 +230,7 @@ def _call(name: str, operands: Any, types: Any, overwritten: Any = (), **attribu
     """All three are pytrees. The first results take the places of the `overwritten` arrays."""
     read, reused = jax.tree.leaves(operands), jax.tree.leaves(overwritten)
     leaves, structure = jax.tree.flatten(types)
+    attributes["num_shared_sms"] = np.int32(min(cuda.count_overlap_sms(), 1 << 16))
     call = jax.ffi.ffi_call(
         f"jax_ep_grouped_{name}",
         [ShapeDtypeStruct((1,), np.uint32), *leaves],

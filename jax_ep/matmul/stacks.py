@@ -9,6 +9,7 @@ from jax_ep.matmul.quantized import Factor, values_of
 
 # One matrix of every group: the first stack has those of the first groups, and so on.
 Stacks = Sequence[Factor]
+Biases = Sequence[Array]  # Likewise.
 
 
 class Part(NamedTuple):
@@ -19,9 +20,9 @@ class Part(NamedTuple):
     bounds: Array
 
 
-def split(matrices: Sequence[Stacks], biases: Sequence[Array], bounds: Array) -> Iterator[Part]:
-    """`biases` and `bounds` cover all the groups."""
+def split(matrices: Sequence[Stacks], biases: Sequence[Biases], bounds: Array) -> Iterator[Part]:
+    """`bounds` covers all the groups."""
     end = 0
-    for stacks in zip(*matrices, strict=True):
+    for index, stacks in enumerate(zip(*matrices, strict=True)):
         start, end = end, end + len(values_of(stacks[0]))
-        yield Part(list(stacks), [bias[start:end] for bias in biases], bounds[start : end + 1])
+        yield Part(list(stacks), [bias[index] for bias in biases], bounds[start : end + 1])

@@ -125,14 +125,19 @@ def test_overlap_changes_no_bit_of_moe_mlp(backend, configure, options):
     )
 
 
-def test_moe_mlp_has_a_product_during_all_but_three_of_its_exchanges(backend, configure):
+@pytest.mark.parametrize("dtype", [None, jnp.float8_e4m3fn])
+@pytest.mark.parametrize("spare", [0, 1])
+def test_moe_mlp_has_a_product_during_all_but_three_exchanges(backend, configure, spare, dtype):
     skip_without_overlap(backend)
     ranks = Ranks.all(backend)
     if ranks.size == 1 or jax.local_devices()[0].compute_capability != "9.0":
         pytest.skip("needs several ranks on Hopper")
     configure(overlap=True)
-    text = lower_mlp(ranks, draw_mlp(ranks), capacity_factor=1e9).compile().as_text()
+    options = {"capacity_factor": 1e9, "spare_experts": spare, "compute_dtype": dtype}
+    text = lower_mlp(ranks, draw_mlp(ranks), **options).compile().as_text()
     spans = re.findall(r" call-start\((.*?) call-done\(", text.split("\nENTRY ")[1], re.DOTALL)
     are_hidden = ["jax_ep_grouped" in span for span in spans]
-    forward, backward = [False, *[True] * 4, False], [False, True, True, True]
-    assert are_hidden[1:] == forward + backward  # The plan comes first.
+    # With a spare expert, the rows are too few for a third chunk.
+    forward = [False, *[True] * (3 if spare else 4), False]
+    backward = [False, *[True] * (3 + spare)]
+    assert are_hidden[1 + spare :] == forward + backward  # The counts and plan come first.

@@ -89,13 +89,14 @@ struct Call : Problem {
   ffi::DataType type;  // Of the 16-bit arrays.
   bool left_is_fp8, right_is_fp8;
 
-  Call(Product kind, Arrays& all) : Problem{}, arrays(all) {
+  Call(Product kind, Arrays& all, int32_t num_sms) : Problem{}, arrays(all) {
     const Array all_bounds = arrays.take_operand(), rows = arrays.peek();
     left_is_fp8 = is_fp8(rows);
     const Array first_right = arrays.peek(1 + left_is_fp8);
     right_is_fp8 = is_fp8(first_right);
     type = right_is_fp8 ? ffi::BF16 : first_right.element_type();
     product = kind;
+    num_shared_sms = std::clamp(num_sms, 0, 1 << 16);
     is_float16 = type == ffi::F16;
     num_rows = size_of(rows, 0);
     num_groups = size_of(all_bounds, 0) - 1;
@@ -161,8 +162,8 @@ struct Call : Problem {
 };
 
 // The matrices, and perhaps a bias.
-Problem outputs(Arrays& arrays, bool zero_tail) {
-  Call call(Product::kOutputs, arrays);
+Problem outputs(Arrays& arrays, int32_t num_shared_sms, bool zero_tail) {
+  Call call(Product::kOutputs, arrays, num_shared_sms);
   call.take_matrices(0);
   if (arrays.has_operand()) call.take_bias(0);
   call.take_result(0);
@@ -171,8 +172,8 @@ Problem outputs(Arrays& arrays, bool zero_tail) {
 }
 
 // The matrices, and perhaps other rows and matrices, whose product is added.
-Problem inputs(Arrays& arrays, bool zero_tail) {
-  Call call(Product::kInputs, arrays);
+Problem inputs(Arrays& arrays, int32_t num_shared_sms, bool zero_tail) {
+  Call call(Product::kInputs, arrays, num_shared_sms);
   call.take_matrices(0);
   if (arrays.has_operand()) {
     call.take_left(1);
@@ -184,8 +185,8 @@ Problem inputs(Arrays& arrays, bool zero_tail) {
 }
 
 // One or two arrays of rows, and a result for each.
-Problem weights(Arrays& arrays) {
-  Call call(Product::kWeights, arrays);
+Problem weights(Arrays& arrays, int32_t num_shared_sms) {
+  Call call(Product::kWeights, arrays, num_shared_sms);
   for (int i = 0; i == 0 || arrays.has_operand(); ++i) {
     require(i < 2, "there are too many operands");
     call.right[i] = call.as_rows(arrays.take_operand());
@@ -196,8 +197,8 @@ Problem weights(Arrays& arrays) {
 
 // Each projection's matrices, and then all their biases or none. It gives the activation, and then
 // all the preactivations or none.
-Problem activation(Arrays& arrays, int64_t number) {
-  Call call(Product::kOutputs, arrays);
+Problem activation(Arrays& arrays, int32_t num_shared_sms, int64_t number) {
+  Call call(Product::kOutputs, arrays, num_shared_sms);
   const int count = call.set_activation(number);
   for (int i = 0; i < count; ++i) call.take_matrices(i);
   const int num_biases = arrays.has_operand() ? count : 0;
@@ -214,8 +215,8 @@ Problem activation(Arrays& arrays, int64_t number) {
 
 // The matrices, the rows' weights and the preactivations. It gives the preactivations' gradients,
 // the weighted activation, the dots and, from rows in FP8, the gradients in FP8.
-Problem activation_grad(Arrays& arrays, int64_t number) {
-  Call call(Product::kInputs, arrays);
+Problem activation_grad(Arrays& arrays, int32_t num_shared_sms, int64_t number) {
+  Call call(Product::kInputs, arrays, num_shared_sms);
   const int count = call.set_activation(number);
   call.take_matrices(0);
   call.row_weights = data_of<float>(arrays.take_operand(), ffi::F32, {call.num_rows});
@@ -271,8 +272,9 @@ struct Handler<kDescribe> {
 auto bind_arrays() {
   return ffi::Ffi::Bind().Ctx<ffi::PlatformStream<cudaStream_t>>().RemainingArgs().RemainingRets();
 }
-auto bind_tail() { return bind_arrays().Attr<bool>("zero_tail"); }
-auto bind_activation() { return bind_arrays().Attr<int64_t>("activation"); }
+auto bind_product() { return bind_arrays().Attr<int32_t>("num_shared_sms"); }
+auto bind_tail() { return bind_product().Attr<bool>("zero_tail"); }
+auto bind_activation() { return bind_product().Attr<int64_t>("activation"); }
 auto bind_blocks() { return bind_arrays().Attr<bool>("has_square_blocks"); }
 
 template <auto kDescribe, auto kBind>
@@ -287,7 +289,7 @@ FfiTarget target(const char* name) {
 std::vector<FfiTarget> matmul_targets() {
   return {target<outputs, bind_tail>("jax_ep_grouped_outputs"),
           target<inputs, bind_tail>("jax_ep_grouped_inputs"),
-          target<weights, bind_arrays>("jax_ep_grouped_weights"),
+          target<weights, bind_product>("jax_ep_grouped_weights"),
           target<activation, bind_activation>("jax_ep_grouped_activation"),
           target<activation_grad, bind_activation>("jax_ep_grouped_activation_grad"),
           target<quantize, bind_blocks>("jax_ep_quantize")};

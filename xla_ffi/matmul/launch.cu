@@ -42,6 +42,27 @@ int64_t most_tiles(const Params& params, int tile_height) {
   return num_down * params.num_across;
 }
 
+// A turn on a shared SM must outweigh a cluster's start. Turns that find no tile cost time too.
+constexpr int64_t kLeastTermsPerTurn = 4096, kMostTurns = 48;
+
+// A running block never gives way to another kernel. So on shared SMs, clusters take short turns.
+// Returns the number of all clusters.
+int divide_turns(Params& params, int64_t num_tiles) {
+  const Problem& problem = params.problem;
+  const int room = std::max(current_device_info().num_sms / kClusterSize, 1);
+  const int64_t num_terms = problem.product == Product::kWeights
+                                ? ceil_div<int64_t>(problem.num_rows, problem.num_groups)
+                                : int64_t{problem.depth} * (problem.left[1] ? 2 : 1);
+  params.tiles_per_turn =
+      std::max(ceil_div(kLeastTermsPerTurn, num_terms), ceil_div(num_tiles, room * kMostTurns));
+  const int num_turns = ceil_div(num_tiles, int64_t{room} * params.tiles_per_turn);
+  const int num_shared =
+      num_turns > 1 ? std::min(ceil_div(problem.num_shared_sms, kClusterSize), room / 2) : 0;
+  const int num_lasting = std::min<int64_t>(room - num_shared, num_tiles);
+  params.num_lasting_blocks = num_lasting * kClusterSize;
+  return num_lasting + num_shared * num_turns;
+}
+
 }  // namespace
 
 CUtensorMap map_matrices(const void* array, int value_bytes, Extents extents, int spacing,
@@ -65,12 +86,11 @@ CUtensorMap map_matrices(const void* array, int value_bytes, Extents extents, in
   return map;
 }
 
-void launch_tiles(void (*kernel)(Params), const Params& params, int tile_height, int shared_bytes,
+void launch_tiles(void (*kernel)(Params), Params params, int tile_height, int shared_bytes,
                   cudaStream_t stream) {
   const int64_t num_tiles = most_tiles(params, tile_height);
   if (num_tiles > INT32_MAX) throw std::invalid_argument("the product is too large");
-  const int room = std::max(current_device_info().num_sms / kClusterSize, 1);
-  const int num_clusters = std::min<int64_t>(room, num_tiles);
+  const int num_clusters = divide_turns(params, num_tiles);
   check_cuda(
       cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes),
       "loading a grouped product's kernel, which needs a Hopper GPU,");

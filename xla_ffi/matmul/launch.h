@@ -13,8 +13,8 @@ struct Extents {
 CUtensorMap map_matrices(const void* array, int value_bytes, Extents extents, int spacing,
                          int box_height);
 
-// Starts as many clusters as the GPU holds, or as there can be tiles.
-void launch_tiles(void (*kernel)(Params), const Params& params, int tile_height, int shared_bytes,
+// Starts as many clusters as the GPU holds, or as there can be tiles. More wait for shared SMs.
+void launch_tiles(void (*kernel)(Params), Params params, int tile_height, int shared_bytes,
                   cudaStream_t stream);
 
 // These fill in the tensor maps.

@@ -41,6 +41,8 @@ struct Params {
   Half halves[2];
   bool is_paired;  // Whether the halves are in two arrays.
   int num_across;  // Tiles in a row of them.
+  // The first blocks stay until no tile is left. Any others end after so many tiles.
+  uint32_t num_lasting_blocks, tiles_per_turn;
 };
 
 struct alignas(16) Tile {

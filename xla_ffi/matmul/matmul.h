@@ -49,6 +49,7 @@ struct Problem {
   bool has_float32_results;  // Only without an activation.
   bool zero_tail;            // Likewise.
   uint32_t* counter;         // Scratch memory.
+  int num_shared_sms;        // These are freed now and then, for a more urgent stream to take.
 
   // With kOutputs, `activated` gets the activation of the results, which may then be null.
   // With kInputs, the product u is not stored. Let a be the activation of `preactivations`, and w a

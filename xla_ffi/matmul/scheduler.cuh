@@ -7,6 +7,7 @@
 
 #include "xla_ffi/matmul/layout.cuh"
 #include "xla_ffi/matmul/ptx.cuh"
+#include "xla_ffi/protocol/portable.h"
 
 namespace jax_ep::matmul {
 
@@ -14,7 +15,7 @@ namespace jax_ep::matmul {
 constexpr int kBandHeight = 8;
 
 __device__ __forceinline__ int count_pieces(int length, int piece) {
-  return (static_cast<uint32_t>(length) + piece - 1) / piece;
+  return ceil_div<uint32_t>(length, piece);
 }
 
 // Finds the tiles of ascending numbers. A whole warp runs it, and each lane knows one of 32 groups.
@@ -24,9 +25,11 @@ class Scheduler {
  public:
   __device__ explicit Scheduler(const Params& params) : params_(params) {}
 
-  // The number is in lane 0. Nothing waits for it until it is used.
-  __device__ uint32_t draw() const {
-    return ptx::lane_id() == 0 ? atomicAdd(params_.problem.counter, 1) : 0;
+  // The number is in lane 0. Nothing waits for it until it is used. After a turn it is too large.
+  __device__ uint32_t draw() {
+    const bool has_ended =
+        num_drawn_++ == params_.tiles_per_turn && blockIdx.x >= params_.num_lasting_blocks;
+    return ptx::lane_id() == 0 && !has_ended ? atomicAdd(params_.problem.counter, 1) : UINT32_MAX;
   }
 
   __device__ Tile locate(uint32_t drawn) {
@@ -61,12 +64,7 @@ class Scheduler {
       end_ = is_tail ? problem.num_rows : problem.bounds[group + 1];
       num_tiles_ = count_pieces(height(start_, end_), kHeight) * params_.num_across;
     }
-    uint32_t total = num_tiles_;
-    for (int distance = 1; distance < 32; distance *= 2) {
-      const uint32_t earlier = __shfl_up_sync(~0u, total, distance);
-      if (ptx::lane_id() >= distance) total += earlier;
-    }
-    end_tile_ = __shfl_sync(~0u, end_tile_, 31) + total;
+    end_tile_ = __shfl_sync(~0u, end_tile_, 31) + running_sum<uint32_t>(num_tiles_);
   }
 
   __device__ Tile place(int group, int start, int end, uint32_t number) const {
@@ -93,7 +91,7 @@ class Scheduler {
   const Params& params_;
   int first_group_ = -32;
   int start_ = 0, end_ = 0;
-  uint32_t num_tiles_ = 0, end_tile_ = 0;
+  uint32_t num_tiles_ = 0, end_tile_ = 0, num_drawn_ = 0;
 };
 
 // The first block's loader publishes each tile, and every warp of the cluster takes it.

@@ -11,6 +11,7 @@ from jax import Array
 from jax_ep import _compat
 from jax_ep.backends.interface import Layout
 from jax_ep.layers.balance import slots
+from jax_ep.layers.balance.copies import Copies
 from jax_ep.layers.balance.lending import Lending
 from jax_ep.ops import axes, counting, domains
 from jax_ep.ops.all_gather import all_gather
@@ -73,13 +74,13 @@ class Balance:
     def num_groups(self) -> int:
         return self.num_slots + self.num_ranks * self.num_spare
 
-    def apply(self, ids: Array, params: Any, layout: Layout) -> tuple[Array, Any, Any]:
-        """Each entry's group, and the parameters of this rank's own and spare groups."""
+    def apply(self, ids: Array, params: Any, layout: Layout) -> tuple[Array, Any, Copies | None]:
+        """Each entry's group, `params` again, and the experts of any spare groups."""
         if self.slots is None and self.lending is None:
             return ids, params, None
         return jax.jit(Balance._apply, static_argnums=3, inline=True)(self, ids, params, layout)
 
-    def _apply(self, ids: Array, params: Any, layout: Layout) -> tuple[Array, Any, Any]:
+    def _apply(self, ids: Array, params: Any, layout: Layout) -> tuple[Array, Any, Copies | None]:
         if self.slots is not None:
             ids = slots.reroute(ids, self.slots, self.num_experts, layout)
         if self.lending is None:
@@ -87,7 +88,8 @@ class Balance:
         ids, loans = self.lending.reroute(ids, layout)
         # So that both parts of a gradient are summed over data-parallel groups together.
         params = jax.tree.map(functools.partial(axes.vary, _compat.varying_axes(ids)), params)
-        return ids, *self.lending.borrow(params, loans, layout)
+        sizes = self.lending.per_rank, self.lending.domain_size
+        return ids, params, Copies(loans.experts, *sizes, layout)
 
     def count_routed(self, ids: Array, group_counts: Array, layout: Layout) -> Array:
         """[E]: all ranks' entries for each expert."""

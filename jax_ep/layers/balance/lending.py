@@ -5,24 +5,19 @@ then planned as if each rank had its own experts, and after them its spare ones.
 
 The emptiest rank that has a free slot borrows the hottest expert of the fullest rank, with the rows
 that bring it up to the mean. That repeats until the busiest rank is within 1% of the mean, or no
-slot is free. The backward pass sends the copies' gradients home, and adds them in a fixed order.
+slot is free. copies.py moves the experts.
 """
 
 import dataclasses
-import functools
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.sharding import get_abstract_mesh
 
 from jax_ep.backends.interface import UNROUTED, Layout
-from jax_ep.layers.rounds import apply_if
-from jax_ep.ops import axes, counting, domains, splits
+from jax_ep.ops import axes, counting, domains
 from jax_ep.ops.all_gather import all_gather
-from jax_ep.ops.fetch import fetch, flatten_items
 from jax_ep.ops.plan import name_for_checkpoints
 
 _CLOSE_ENOUGH = 1.01  # Once a domain lends at all, it goes on until its busiest rank is here.
@@ -115,40 +110,6 @@ class Lending:
         state = loads, totals, self._no_loans(totals)
         return lax.fori_loop(0, self._num_steps, step, state, unroll=self._unrolls)[2]
 
-    def borrow(self, params: Any, loans: Loans, layout: Layout) -> tuple[Any, Any]:
-        """`params` again, and those of the spare experts, [S, ...]. An empty slot has zeros."""
-        leaves, structure = flatten_items(params)
-        if not leaves:
-            return params, params
-
-        def fetch_all(leaves: Sequence[Array]) -> list[Array]:
-            offers, wanted = self._choose_offers(loans.experts, lax.axis_index(layout.axis_names))
-            send = functools.partial(fetch, most_takers=self.domain_size - 1, may_repeat=False)
-            arrived = [send(_select(leaf, offers), wanted, layout) for leaf in leaves]
-            specs = [splits.spec((), *splits.typed_axes(leaf)[1:]) for leaf in leaves]
-            return list(map(splits.reshard, arrived, specs))
-
-        with jax.named_scope("jax_ep_lend"):
-            results = apply_if((loans.experts >= 0).any(), fetch_all, leaves, layout.axis_names)
-        return jax.tree.unflatten(structure, results[0]), jax.tree.unflatten(structure, results[1])
-
-    def _choose_offers(self, experts: Array, rank: Array) -> tuple[Array | None, Array]:
-        """Which of its experts this rank offers, or None for all, and `experts` among all offers.
-
-        An exchange's gradient is as large as all that it could send, so the offers are few.
-        """
-        count = (self.domain_size - 1) * self.num_spare
-        if count >= self.per_rank:
-            return None, experts
-        is_lent = counting.count_each(experts, self._num_experts).reshape(self.num_ranks, -1) > 0
-        totals = jnp.cumsum(is_lent, axis=1, dtype=jnp.int32)
-        wanted = experts // self.per_rank * count + totals.ravel()[experts] - 1
-        # Unused offers are distinct and out of bounds.
-        places = lax.iota(jnp.int32, count)
-        offers = jnp.sum(totals[rank][None] <= places[:, None], axis=1, dtype=jnp.int32)
-        offers += jnp.where(offers == self.per_rank, places, 0)
-        return offers, jnp.where(experts >= 0, wanted, -1)
-
     @property
     def _num_experts(self) -> int:
         return self.num_ranks * self.per_rank
@@ -188,15 +149,6 @@ class Lending:
         slots = is_lent.argmax(axis=1).astype(jnp.int32)
         spares = slots + (slots // self.num_spare + 1) * self.per_rank
         return jnp.where(is_lent.any(axis=1), spares, self._skip_spares(flat)).reshape(ids.shape)
-
-
-def _select(leaf: Array, offers: Array | None) -> Array:
-    (leaf,) = axes.gather([leaf])
-    if offers is None:
-        return leaf
-    # `vmap` over an Explicit axis needs to be told.
-    whole = splits.spec() if get_abstract_mesh().explicit_axes else None
-    return leaf.at[offers].get(mode="fill", fill_value=0, unique_indices=True, out_sharding=whole)
 
 
 def _find_largest(values: Array, neighbours: Array) -> Array:
