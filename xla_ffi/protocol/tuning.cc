@@ -52,8 +52,8 @@ class Chooser {
     if (!is_combine_) {
       // Quantising makes a chunk's one producer the slowest item, unless it is cut.
       // So does storing each token in several parcels.
-      const int least = std::max(has_costly_items_ ? shape_.most_near() / 2 : 1,
-                                 std::min(shape_.most_targets(), shape_.top_k));
+      const int quantizers = has_costly_items_ ? shape_.most_near() / (sm_ratio_ > 1 ? 2 : 4) : 1;
+      const int least = std::max({quantizers, std::min(shape_.most_targets(), shape_.top_k), 1});
       return std::min(std::max(num_workers_ / pass.num_chunks(), least), pass.chunk_tokens);
     }
     const bool ignores_l2 = sm_ratio_ > 1 && pass.chunk_tokens > tokens_that_stay_in_l2();
