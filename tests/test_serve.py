@@ -67,6 +67,22 @@ def test_borrowed_experts_on_many_tiles(activation, biases):
         check(activation, arrays, borrowing)
 
 
+@may_fall_back
+def test_frozen_experts_are_borrowed_but_get_no_gradient(monkeypatch):
+    def train_one_bias(ids, x, weights, params):
+        frozen = jax.lax.stop_gradient(params) | {"up_bias": params["up_bias"]}
+        return borrowing("swiglu", ids, x, weights, frozen)
+
+    arrays = draw("swiglu", jnp.bfloat16)
+    with ranks(1):
+        actual, wanted = (
+            run(train_one_bias, *arrays),
+            run(functools.partial(borrowing, "swiglu"), *arrays),
+        )
+    assert_same((actual[:3], actual[3]["up_bias"]), (wanted[:3], wanted[3]["up_bias"]))
+    assert "jax_ep_grouped_weights" not in lower_for_hopper(monkeypatch, train_one_bias, arrays)
+
+
 @pytest.mark.parametrize("activation", KERNELS)
 def test_each_kernel_runs_twice_and_writes_into_its_first_results(activation, monkeypatch):
     function = functools.partial(borrowing, activation)

@@ -37,16 +37,9 @@ def lower(
     zero_tail: bool = False,
 ) -> Sequence[Any]:
     """Emits the call, or raises KernelsUnavailable without having emitted anything."""
-    (config, transport), mesh = session.current(), _compat.lowering_mesh(ctx)
-    # Other processes' GPUs are for `initialize` to check, which tells all processes.
-    for device in mesh.local_devices if isinstance(mesh, Mesh) else jax.local_devices():
-        build.check_device(device)
+    (config, transport), has_peers = session.current(), layout.num_ranks > 1
     shape = _make_shape(operation, ctx.avals_in, layout, encoding)
-    if has_peers := layout.num_ranks > 1:
-        wiring = session.place(_find_endpoints(mesh, layout), shape)
-    else:
-        check_limits(shape)
-        wiring = _ALONE
+    wiring = _find_wiring(ctx, layout, shape)
     # A command buffer would run an overlapped call in line with the other streams.
     is_captured = not config.overlap and (transport.allows_capture or not has_peers)
     target = f"jax_ep_{operation}{'' if is_captured else '_uncaptured'}"
@@ -81,6 +74,29 @@ def lower(
         num_small = NUM_PLAN_RESULTS if plans(operation) else 0
         return _compat.lower_on_communication_stream(emit, ctx, *operands, num_small=num_small)
     return emit(ctx, *operands)
+
+
+def can_serve(ctx: _compat.LoweringContext, layout: Layout) -> bool:
+    """Whether the group's exchanges take the kernels, unless a shape is beyond their limits."""
+    if layout.backend == "xla":
+        return False
+    ids = jax.ShapeDtypeStruct((1, 1), np.int32)
+    try:
+        _find_wiring(ctx, layout, _make_shape("plan", [ids], layout, Encoding.EXACT))
+    except KernelsUnavailable:
+        return False
+    return True
+
+
+def _find_wiring(ctx: _compat.LoweringContext, layout: Layout, shape: Any) -> Wiring:
+    mesh = _compat.lowering_mesh(ctx)
+    # Other processes' GPUs are for `initialize` to check, which tells all processes.
+    for device in mesh.local_devices if isinstance(mesh, Mesh) else jax.local_devices():
+        build.check_device(device)
+    if layout.num_ranks > 1:
+        return session.place(_find_endpoints(mesh, layout), shape)
+    check_limits(shape)
+    return _ALONE
 
 
 def label_domains(mesh: Any, layout: Layout) -> np.ndarray:

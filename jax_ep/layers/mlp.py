@@ -11,7 +11,7 @@ products in the dtype of the tokens, of what arrived in FP8.
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -19,10 +19,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
+from jax.custom_derivatives import SymbolicZero
 from jax.typing import DTypeLike
 
 from jax_ep.backends.interface import Encoding, Layout
 from jax_ep.layers import entries, overlap
+from jax_ep.layers.balance.aside import Step, aside
 from jax_ep.layers.balance.copies import Copies
 from jax_ep.layers.overlap import together
 from jax_ep.matmul import fused, groups, quantized, stacks
@@ -51,8 +53,8 @@ class _Options:
     def end_step(self, *trees: Any) -> Any:
         return together(*trees) if self.overlaps else trees
 
-    def lend(self, step: Callable[[Copies, Any], Any], copies: Copies, arrays: Any) -> Any:
-        return overlap.aside(step, copies, arrays) if self.overlaps else step(copies, arrays)
+    def lend(self, step: Step, copies: Copies, arrays: Any) -> Any:
+        return aside(step, copies, arrays) if self.overlaps else step(copies, arrays)
 
 
 def serve(
@@ -115,6 +117,13 @@ def _is_fp8(compute_dtype: DTypeLike | None) -> bool:
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _serve(options: _Options, *arrays: Any) -> Array:
     return _forward(False, options, *arrays)[0]
+
+
+def _forward_and_keep(options: _Options, *primals: Any) -> tuple[Array, Any]:
+    y, kept = _forward(True, options, *jax.tree.map(lambda x: x.value, primals))
+    # Only the structure of what is kept can hold names.
+    trained = {name: () for name, w in primals[3].items() if getattr(w, "perturbed", False)}
+    return y, (*kept, trained)
 
 
 def _forward(
@@ -180,7 +189,9 @@ def _send(options: _Options, x: Array, plan: Plan) -> Any:
 
 def _backward(options: _Options, kept: Any, cotangent: Array) -> tuple[Any, ...]:
     """With overlap, each exchange but the first has products beside it."""
-    plan, x, weights, params, copies, borrowed, preactivations = kept
+    plan, x, weights, params, copies, borrowed, preactivations, trained = kept
+    if isinstance(cotangent, SymbolicZero):
+        return (None,) * 6
     bounds, names = groups.find_bounds(plan.group_sizes, plan.capacity), _projections(params)
     own_bounds, *spare_bounds = _split_bounds(bounds, params, borrowed)
 
@@ -213,6 +224,7 @@ def _backward(options: _Options, kept: Any, cotangent: Array) -> tuple[Any, ...]
         gradients |= _differentiate_matrices(params, rows, d_inputs, part)
     d_weights = None if weights is None else entries.return_to_entries(dots, plan)
     factors: list[Any] = in_fp8 or [d_inputs[name] for name in names]
+    d_spare = [{name: gradients[name] for name in trained} for gradients in d_spare]
     d_own, d_spare, d_weights, factors = options.end_step(d_own, d_spare, d_weights, factors)
 
     returned = copies and options.lend(Copies.send_home, copies, d_spare)
@@ -221,13 +233,16 @@ def _backward(options: _Options, kept: Any, cotangent: Array) -> tuple[Any, ...]
 
     d_own |= _differentiate_matrices(params, rows, d_inputs, own_bounds)
     d_x = combine(d_rows, plan)
-    d_params = copies.add_returned(d_own, returned) if copies else d_own
+    d_params = {name: d_own[name] for name in trained}
+    if copies:
+        d_params = copies.add_returned(d_params, returned)
+    d_params = dict.fromkeys(params) | d_params
     # The arguments were gathered, while the exchanges leave columns split along Explicit axes.
     leaves, structure = jax.tree.flatten((None, d_x, d_weights, d_params, None, None))
     return jax.tree.unflatten(structure, axes.gather(leaves))
 
 
-_serve.defvjp(functools.partial(_forward, True), _backward)
+_serve.defvjp(_forward_and_keep, _backward, symbolic_zeros=True)
 
 
 def _cast(options: _Options, params: Params, x: Array) -> Params:

@@ -12,18 +12,17 @@ is not cut, and the preactivations are kept in the order of the whole plan.
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend.core import Primitive, jaxpr_as_fun
+from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir, partial_eval
 
 from jax_ep import _compat
 from jax_ep.layers import cuts, entries
-from jax_ep.layers.balance.copies import Copies
 from jax_ep.ops import axes
 from jax_ep.ops.plan import Plan
 
@@ -70,19 +69,6 @@ def merge(plan: Plan, chunks: Sequence[Chunk], parts: Sequence[Array]) -> Array:
         rows = entries.place_in_rows(plan._entry_rows[:, chunk.tokens], chunk.plan, -1)
         whole = entries.scatter(whole, rows, part)
     return whole
-
-
-def aside(step: Callable[[Copies, Any], Any], copies: Copies, arrays: Any) -> Any:
-    """Makes one exchange, for XLA's schedule, of a step that has several in a conditional."""
-    has_stream = jax.default_backend() == "gpu" and copies.layout.backend != "xla"
-    if not (has_stream and axes.are_all_manual() and jax.tree.leaves(arrays)):
-        return step(copies, arrays)
-    copies = dataclasses.replace(copies, layout=dataclasses.replace(copies.layout, is_aside=True))
-    # If it were traced in there, each of its operations would ask for the stream once more.
-    traced, types = jax.make_jaxpr(step, return_shape=True)(copies, arrays)
-    run = _compat.on_communication_stream(jaxpr_as_fun(traced))
-    results = together(*run(*jax.tree.leaves((copies, arrays))))
-    return jax.tree.unflatten(jax.tree.structure(types), results)
 
 
 def together(*trees: Any) -> Any:

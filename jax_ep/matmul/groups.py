@@ -7,7 +7,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from jax_ep.matmul import dtypes
-from jax_ep.ops.axes import gather
+from jax_ep.ops.axes import gather, whole
 
 
 def find_bounds(group_sizes: Array, num_rows: int) -> Array:
@@ -28,7 +28,7 @@ def of_rows(bounds: Array, num_rows: int) -> Array:
 
 def spread(values: Array, bounds: Array, num_rows: int) -> Array:
     """[G, F] to [M, F]: each row gets its group's values, and the tail zeros."""
-    return jnp.take(values, of_rows(bounds, num_rows), axis=0, mode="fill", fill_value=0)
+    return values.at[of_rows(bounds, num_rows)].get(mode="fill", fill_value=0, out_sharding=whole())
 
 
 def total(rows: Array, bounds: Array, dtype: DTypeLike) -> Array:

@@ -219,8 +219,8 @@ def _call_in_turns(
 ) -> Any:
     """A launch writes only its groups' rows, so each can write into the results of the last."""
     for index, operands in enumerate(calls):
-        if index > 0:  # Borrowed matrices may travel until here. See layers/overlap.py.
-            overwritten = lax.optimization_barrier(overwritten)
+        if index > 0 and cuda.count_overlap_sms():  # Borrowed matrices may travel until here.
+            overwritten = lax.optimization_barrier(overwritten)  # layers/overlap.py says why.
             overwritten, operands = lax.optimization_barrier((overwritten, operands))
         overwritten = _call(name, operands, types, overwritten, **attributes)
     return overwritten

@@ -66,7 +66,8 @@ def allocate_like(
     x: Array, dtype: DTypeLike | None = None, shape: tuple[int, ...] | None = None
 ) -> Array:
     """`jnp.zeros_like` without the pass over memory, so it holds anything. Auto axes repeat it."""
-    sharding = None if shape else jax.typeof(x).sharding
+    sharding = jax.typeof(x).sharding
+    sharding = sharding.update(spec=PartitionSpec()) if shape else sharding
     empty = lax.empty(shape or x.shape, dtype or x.dtype, out_sharding=sharding)
     return vary(_compat.varying_axes(x), empty)
 
@@ -90,6 +91,11 @@ _compat.register_lowering(_declare_equal_p, lambda ctx, x, names: [x], platform=
 def gather(arrays: Sequence[Array]) -> Sequence[Array]:
     """Replicates along Explicit axes. See `selection._on_one_device`."""
     return jax.reshard(arrays, PartitionSpec()) if get_abstract_mesh().explicit_axes else arrays
+
+
+def whole() -> PartitionSpec | None:
+    """The `out_sharding` for indexing gathered arrays, which `vmap` over an Explicit axis needs."""
+    return PartitionSpec() if get_abstract_mesh().explicit_axes else None
 
 
 def align(operands: Sequence[Array], names: Axes = ()) -> list[Array]:

@@ -135,6 +135,24 @@ def test_copies_and_borrowed_experts_beside_fsdp_and_tensor_axes(
 
 
 @pytest.mark.full
+def test_borrowed_experts_under_vmap_over_an_explicit_axis(backend):
+    case = Case(backend, make_mesh(("fsdp", "ep"), AxisType.Explicit))
+    members = case.mesh.shape["fsdp"]
+
+    def layer(ids, x, weights, params):
+        def member(*arrays):
+            return case.layer(*arrays, params, spare_experts=1, capacity_factor=1e9)
+
+        batch = [
+            jnp.reshape(a, (members, -1, a.shape[-1]), out_sharding=P("fsdp", "ep"))
+            for a in (ids, x, weights)
+        ]
+        return jnp.reshape(jax.vmap(member)(*batch), x.shape, out_sharding=TOKENS)
+
+    case.check(layer, split_over(None, None))
+
+
+@pytest.mark.full
 def test_a_tokens_bits_do_not_depend_on_the_rounds_also_in_fp8_on_the_wire(backend):
     mesh, random = make_mesh(("ep",), AxisType.Auto), np.random.default_rng(0)
     case = Case(backend, mesh)

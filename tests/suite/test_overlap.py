@@ -10,6 +10,8 @@ import pytest
 from jax import lax
 
 import jax_ep
+from jax_ep.runtime import build
+from jax_ep.runtime.native import KernelsUnavailable
 from tests import host_kernels
 from tests.harness import Ranks, assert_same_bits, check_all_passes, draw_ids, draw_integers
 
@@ -123,6 +125,22 @@ def test_overlap_changes_no_bit_of_moe_mlp(backend, configure, options):
     assert all(
         np.isfinite(np.float32(x.addressable_data(0))).all() for x in jax.tree.leaves(wanted)
     )
+
+
+@pytest.mark.filterwarnings("ignore:jax_ep.* because a test says so")
+def test_overlap_and_lending_go_on_without_the_kernels(backend, configure, monkeypatch):
+    """XLA could not schedule its own collectives in a step that is on its communication stream."""
+    skip_without_overlap(backend)
+
+    def refuse(*arguments, **options):
+        raise KernelsUnavailable("a test says so")
+
+    monkeypatch.setattr(build, "check_device", refuse)
+    ranks, options = Ranks.all("auto"), {"capacity_factor": 1e9, "spare_experts": 1}
+    arrays = draw_mlp(ranks)
+    wanted = jax.block_until_ready(lower_mlp(ranks, arrays, **options).compile()(*arrays))
+    configure(overlap=True)
+    assert_same_bits(lower_mlp(ranks, arrays, **options).compile()(*arrays), wanted)
 
 
 @pytest.mark.parametrize("dtype", [None, jnp.float8_e4m3fn])

@@ -11,7 +11,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.sharding import get_abstract_mesh
 
 from jax_ep.backends.interface import Layout
 from jax_ep.layers.rounds import apply_if, update_if
@@ -104,12 +103,8 @@ class Copies:
         places = lax.iota(jnp.int32, self._num_offers)
         offers = jnp.sum(totals[None] <= places[:, None], axis=1, dtype=jnp.int32)
         offers += jnp.where(offers == self.per_rank, places, 0)  # Unused ones must be distinct too.
-        # `vmap` over an Explicit axis needs to be told.
-        whole = splits.spec() if get_abstract_mesh().explicit_axes else None
-        return [
-            x.at[offers].get(mode="fill", fill_value=0, unique_indices=True, out_sharding=whole)
-            for x in leaves
-        ]
+        options: dict[str, Any] = {"mode": "fill", "fill_value": 0, "unique_indices": True}
+        return [x.at[offers].get(**options, out_sharding=axes.whole()) for x in leaves]
 
     def _send(self, offered: Sequence[Array]) -> list[Array]:
         wanted = self.experts
