@@ -137,7 +137,8 @@ def test_copies_and_borrowed_experts_beside_fsdp_and_tensor_axes(
 @pytest.mark.full
 def test_borrowed_experts_under_vmap_over_an_explicit_axis(backend):
     case = Case(backend, make_mesh(("fsdp", "ep"), AxisType.Explicit))
-    members = case.mesh.shape["fsdp"]
+    if (members := case.mesh.shape["fsdp"]) == 1:  # JAX cannot index in such a batch.
+        pytest.skip("needs a multiple of 4 devices")
 
     def layer(ids, x, weights, params):
         def member(*arrays):
