@@ -67,6 +67,25 @@ def test_borrowed_experts_on_many_tiles(activation, biases):
         check(activation, arrays, borrowing)
 
 
+@on_hopper
+@pytest.mark.parametrize("activation", KERNELS)
+def test_borrowed_experts_in_loops(activation):
+    """There XLA fuses the kernels' calls with the slices of their operands and results."""
+
+    def in_a_scan(activation, ids, x, weights, params):
+        stacked = jax.tree.map(lambda w: jnp.stack([0 * w, w]), params)
+        return jax.lax.map(functools.partial(borrowing, activation, ids, x, weights), stacked)[1]
+
+    def in_a_batch(activation, ids, x, weights, params):
+        return jax.vmap(lambda x: borrowing(activation, ids, x, weights, params))(
+            jnp.stack([0 * x, x])
+        )[1]
+
+    with ranks(1):
+        for function in in_a_scan, in_a_batch:
+            check(activation, draw(activation, jnp.bfloat16, hidden=128, width=128), function)
+
+
 @may_fall_back
 def test_frozen_experts_are_borrowed_but_get_no_gradient(monkeypatch):
     def train_one_bias(ids, x, weights, params):
@@ -90,9 +109,15 @@ def test_each_kernel_runs_twice_and_writes_into_its_first_results(activation, mo
     calls = re.findall(r"(%\w+):(\d) = \S+ @jax_ep_grouped_(\w+)\((.*?)\)(.*)", text)
     assert sorted(call[2] for call in calls) == sorted(KERNELS[activation].split() * 2)
     calls = [call for call in calls if call[2] != "weights"]
+    barriers = re.findall(r"(%\w+)(:\d+)? = stablehlo.optimization_barrier (.*?) :", text)
     for (first, count, *_), (*_, operands, rest) in zip(calls[::2], calls[1::2], strict=True):
         aliases = re.findall(r"output_tuple_indices = \[(\d)\], operand_index = (\d+)", rest)
         taken = {int(result): operands.split(", ")[int(operand)] for result, operand in aliases}
+        for name, is_tuple, sources in reversed(barriers):
+            passed = {
+                f"{name}#{i}" if is_tuple else name: x for i, x in enumerate(sources.split(", "))
+            }
+            taken = {result: passed.get(x, x) for result, x in taken.items()}
         assert taken == {result: f"{first}#{result}" for result in range(1, int(count))}
     assert not re.search(r"stablehlo.concatenate .*x(40x24|24x40)x", text)
 

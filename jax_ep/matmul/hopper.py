@@ -217,13 +217,19 @@ def _quantized_like(shape: tuple[int, ...], height: int = 1) -> Any:
 def _call_in_turns(
     name: str, calls: Sequence[Any], types: Any, overwritten: Any = (), **attributes: Any
 ) -> Any:
-    """A launch writes only its groups' rows, so each can write into the results of the last."""
-    for index, operands in enumerate(calls):
-        if index > 0 and cuda.count_overlap_sms():  # Borrowed matrices may travel until here.
-            overwritten = lax.optimization_barrier(overwritten)  # layers/overlap.py says why.
+    """A launch writes only its groups' rows, so each can write into the results of the last.
+
+    XLA drops that aliasing if it fuses a call with a slice of an operand or a result, as it does in
+    loops. The barriers prevent it. They also let borrowed matrices travel until their turn.
+    """
+    if len(calls) == 1:
+        return _call(name, calls[0], types, overwritten, **attributes)
+    for operands in calls:
+        if overwritten:
             overwritten, operands = lax.optimization_barrier((overwritten, operands))
-        overwritten = _call(name, operands, types, overwritten, **attributes)
-    return overwritten
+        results = _call(name, operands, types, overwritten, **attributes)
+        overwritten = jax.tree.leaves(lax.optimization_barrier(results))
+    return jax.tree.unflatten(jax.tree.structure(types), overwritten)
 
 
 def _call(name: str, operands: Any, types: Any, overwritten: Any = (), **attributes: Any) -> Any:
