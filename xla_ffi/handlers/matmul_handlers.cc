@@ -73,10 +73,6 @@ class Arrays {
   }
   bool has_result() const { return num_results_taken_ < results_.size(); }
 
-  void finish() const {
-    require(!has_operand(), "XLA has not put a result in the place of an earlier product's");
-  }
-
  private:
   ffi::RemainingArgs operands_;
   ffi::RemainingRets results_;
@@ -264,9 +260,7 @@ struct Handler<kDescribe> {
   static ffi::Error run(cudaStream_t stream, ffi::RemainingArgs operands,
                         ffi::RemainingRets results, Attributes... attributes) try {
     Arrays arrays(operands, results);
-    const Job job = kDescribe(arrays, attributes...);
-    arrays.finish();
-    matmul::launch(job, stream);
+    matmul::launch(kDescribe(arrays, attributes...), stream);
     return ffi::Error::Success();
   } catch (const std::invalid_argument& error) {
     return ffi::Error::InvalidArgument(std::string("jax_ep's grouped product: ") + error.what());
