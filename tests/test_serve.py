@@ -113,6 +113,8 @@ def test_each_kernel_runs_twice_and_writes_into_its_first_results(activation, mo
     for (first, count, *_), (*_, operands, rest) in zip(calls[::2], calls[1::2], strict=True):
         aliases = re.findall(r"output_tuple_indices = \[(\d)\], operand_index = (\d+)", rest)
         taken = {int(result): operands.split(", ")[int(operand)] for result, operand in aliases}
+        # In a loop, XLA would fuse the calls with slices and drop the aliasing, but for barriers.
+        assert {x.split("#")[0] for x in operands.split(", ")} <= {name for name, *_ in barriers}
         for name, is_tuple, sources in reversed(barriers):
             passed = {
                 f"{name}#{i}" if is_tuple else name: x for i, x in enumerate(sources.split(", "))

@@ -4,6 +4,7 @@ xla_ffi/handlers/matmul_handlers.cc receives the calls, and xla_ffi/matmul has t
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -159,7 +160,8 @@ def differentiate_down(
         overwritten=preactivations,
         activation=_number(activation),
     )
-    return gradients, weighted, dots.sum(0), quantized
+    # Not by a reduction, whose order is XLA's to choose in each program.
+    return gradients, weighted, functools.reduce(jnp.add, dots), quantized
 
 
 def sum_inputs(
