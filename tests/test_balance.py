@@ -102,7 +102,7 @@ def test_on_a_gpu_only_our_kernels_exchange_and_the_loans_need_no_loop(meshes_se
     assert sorted(calls(lending)) == sorted([*calls(plain), "dispatch", "dispatch", "combine"])
     text = lending.as_text()
     assert "all_gather" not in text and "callback" not in text
-    assert text.count("stablehlo.while") == 2  # Of one turn each, around lending and its transpose.
+    assert "stablehlo.while" not in text
 
 
 def lower_on_cpu(mesh, function, *arguments):
