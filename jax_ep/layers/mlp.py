@@ -193,12 +193,12 @@ def _backward(options: _Options, kept: Any, cotangent: Array) -> tuple[Any, ...]
     if isinstance(cotangent, SymbolicZero):
         return (None,) * 6
     bounds, names = groups.find_bounds(plan.group_sizes, plan.capacity), _projections(params)
-    own_bounds, *spare_bounds = _split_bounds(bounds, params, borrowed)
 
     sent = fused.quantize(cotangent, block=quantized.ROW_BLOCK) if options.is_fp8 else cotangent
     arrived, row_weights = entries.dispatch_with_weights(sent, weights, plan)
     arrived, own, x = options.end_step(arrived, _cast(options, params, x), x)
     cast = _stack(own, borrowed)
+    own_bounds, *spare_bounds = (part.bounds for part in stacks.split([cast["up"]], [], bounds))
     d_preactivations, weighted, dots, in_fp8 = fused.differentiate_down(
         arrived, cast["down"], preactivations, row_weights, bounds, activation=options.activation
     )
@@ -264,10 +264,6 @@ def _stack(own: Params, borrowed: Params | None) -> _Stacked:
     return {name: [own[name], borrowed[name]] if borrowed else [own[name]] for name in own}
 
 
-def _split_bounds(bounds: Array, own: Params, borrowed: Params | None) -> list[Array]:
-    return [part.bounds for part in stacks.split([_stack(own, borrowed)["up"]], [], bounds)]
-
-
 def _projections(params: Params) -> list[str]:
     return [name for name in ("gate", "up") if name in params]
 
@@ -282,16 +278,16 @@ def _biases(params: _Stacked) -> list[list[Array]]:
 def _differentiate_matrices(
     params: Params, left: Any, rights: Mapping[str, Array], bounds: Array
 ) -> Params:
-    """For one stack of those that `rights` names. `Quantized` ones get None, and need no `left`."""
+    """For one stack of those that `rights` names. `Quantized` ones get none, and need no `left`."""
     dtypes = {
         name: params[name].dtype for name in rights if not isinstance(params[name], Quantized)
     }
     if not dtypes:
-        return dict.fromkeys(rights)
+        return {}
     dtype = left.dtype if set(dtypes.values()) == {left.dtype} else np.dtype(np.float32)
     results = fused.each_weights(left, [rights[name] for name in dtypes], bounds, dtype=dtype)
     pairs = zip(dtypes, results, strict=True)
-    return dict.fromkeys(rights) | {name: x.astype(dtypes[name]) for name, x in pairs}
+    return {name: x.astype(dtypes[name]) for name, x in pairs}
 
 
 def _total(params: Params, terms: Mapping[str, Array], bounds: Array) -> Params:

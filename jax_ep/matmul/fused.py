@@ -15,16 +15,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.core import ShapedArray
-from jax.extend.core import Primitive
 
-from jax_ep import _compat
 from jax_ep.matmul import activations, implementations, primitives, quantized, stacks
 from jax_ep.matmul.activations import Activation
 from jax_ep.matmul.product import Product
 from jax_ep.matmul.quantized import Block, Factor, Quantized, values_of
 from jax_ep.matmul.stacks import Biases, Stacks
-from jax_ep.ops import axes
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
@@ -38,7 +34,6 @@ class _Step:
     plain: Callable[..., Any]
     structure: Any
     options: tuple[tuple[str, Any], ...]
-    results: tuple[tuple[tuple[int, ...], np.dtype], ...]
 
     def run(self, function: Callable[..., Any], *leaves: Array) -> list[Array]:
         arrays = jax.tree.unflatten(self.structure, leaves)
@@ -63,8 +58,8 @@ def _fusable(
             scaled = tuple(is_scaled for ((is_scaled, _),) in kinds)
             product = Product(name, options.get("dtype", types[0].dtype), False, scaled)
         results = tuple((x.shape, x.dtype) for x in types)
-        step = _Step(product, plain, structure, tuple(options.items()), results)
-        return jax.tree.unflatten(tree, _bind(*leaves, step=step))
+        step = _Step(product, plain, structure, tuple(options.items()))
+        return jax.tree.unflatten(tree, _bind(*leaves, step=step, results=results))
 
     return lambda plain: functools.wraps(plain)(functools.partial(call, plain))
 
@@ -181,20 +176,9 @@ def each_weights(
     return [primitives.multiply(rows, right, bounds, product=product) for right in cotangents]
 
 
-def _bind(*leaves: Array, step: _Step) -> list[Array]:
-    return _step_p.bind(*axes.align(leaves), step=step)
-
-
-def _result_types(first: ShapedArray, *others: ShapedArray, step: _Step) -> list[ShapedArray]:
-    return [_compat.aval_like(first, *result) for result in step.results]
-
-
-def _batch(*arguments: Any, step: _Step) -> tuple[Any, list[int | None]]:
-    results, dim = primitives.batch_in_turns(_bind, *arguments, step=step)
-    return results, [dim] * len(results)
-
-
-def _choose(platform: str | None, types: Sequence[Any], *, step: _Step) -> Callable[..., Any]:
+def _choose(
+    platform: str | None, types: Sequence[Any], *, step: _Step, **_: Any
+) -> Callable[..., Any]:
     if step.product is None:
         kernel = implementations.find_quantizer(platform, *types)
     else:
@@ -206,9 +190,5 @@ def _choose(platform: str | None, types: Sequence[Any], *, step: _Step) -> Calla
     return implementations.on_one_device(functools.partial(step.run, kernel))
 
 
-_step_p = Primitive("jax_ep_fused_step")
-_step_p.multiple_results = True
-_step_p.def_abstract_eval(_result_types)
-_compat.register_batching(_step_p, _batch)
-_compat.register_eager(_step_p)
+_step_p, _bind = primitives.declare_step("fused_step")
 implementations.register(_step_p, _choose)

@@ -115,6 +115,27 @@ def batch_in_turns(
     return results if batch_axes is None else jax.reshard(results, PartitionSpec(batch_axes)), 0
 
 
+def declare_step(name: str) -> tuple[Primitive, Callable[..., list[Array]]]:
+    """A primitive without derivatives, and its `bind`, whose `results` are shapes and dtypes."""
+
+    def bind(*operands: Array, **params: Any) -> list[Array]:
+        return primitive.bind(*axes.align(operands), **params)
+
+    def result_types(first: ShapedArray, *others: Any, results: Any, **_: Any) -> list[ShapedArray]:
+        return [_compat.aval_like(first, *result) for result in results]
+
+    def batch(*arguments: Any, **params: Any) -> tuple[Any, list[int | None]]:
+        results, dim = batch_in_turns(bind, *arguments, **params)
+        return results, [dim] * len(results)
+
+    primitive = Primitive(f"jax_ep_{name}")
+    primitive.multiple_results = True
+    primitive.def_abstract_eval(result_types)
+    _compat.register_batching(primitive, batch)
+    _compat.register_eager(primitive)
+    return primitive, bind
+
+
 def _declare(name: str, bind: Callable[..., Array], result_type: Callable[..., Any]) -> Primitive:
     primitive = Primitive(f"jax_ep_grouped_{name}")
     primitive.def_abstract_eval(result_type)

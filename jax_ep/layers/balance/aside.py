@@ -11,12 +11,12 @@ from typing import Any
 
 import jax
 from jax import Array, lax
-from jax.extend.core import Primitive, jaxpr_as_fun
+from jax.extend.core import jaxpr_as_fun
 
 from jax_ep import _compat
 from jax_ep.backends import cuda
 from jax_ep.layers.balance.copies import Copies
-from jax_ep.matmul.primitives import batch_in_turns
+from jax_ep.matmul.primitives import declare_step
 from jax_ep.ops import axes
 
 Step = Callable[[Copies, Any], Any]
@@ -30,19 +30,6 @@ def aside(step: Step, copies: Copies, arrays: Any) -> Any:
     types, tree = jax.tree.flatten(jax.eval_shape(step, copies, arrays))
     results = tuple((x.shape, x.dtype) for x in types)
     return jax.tree.unflatten(tree, _bind(*leaves, step=step, structure=structure, results=results))
-
-
-def _bind(*leaves: Array, **params: Any) -> list[Array]:
-    return _aside_p.bind(*axes.align(leaves), **params)
-
-
-def _result_types(first: Any, *others: Any, results: Sequence[Any], **_: Any) -> list[Any]:
-    return [_compat.aval_like(first, *result) for result in results]
-
-
-def _batch(*arguments: Any, **params: Any) -> tuple[Any, list[int | None]]:
-    results, dim = batch_in_turns(_bind, *arguments, **params)
-    return results, [dim] * len(results)
 
 
 def _lower(
@@ -61,10 +48,6 @@ def _lower(
     return _compat.lower_fun(run)(ctx, *operands)
 
 
-_aside_p = Primitive("jax_ep_aside")
-_aside_p.multiple_results = True
-_aside_p.def_abstract_eval(_result_types)
-_compat.register_batching(_aside_p, _batch)
-_compat.register_eager(_aside_p)
+_aside_p, _bind = declare_step("aside")
 _compat.register_lowering(_aside_p, functools.partial(_lower, True), "cuda")
 _compat.register_lowering(_aside_p, functools.partial(_lower, False), None)
