@@ -15,6 +15,18 @@ def place(array, mesh, spec):
     return jax.make_array_from_callback(array.shape, NamedSharding(mesh, spec), array.__getitem__)
 
 
+def find_neighbours(mesh):
+    """bool [R, R]: whether two ranks along "ep" share an NVLink domain in every group."""
+    members = np.vectorize(jax.devices().index)(mesh.devices)
+    if jax.process_count() > 1:
+        members = np.vectorize(lambda device: device.process_index)(mesh.devices)
+    labels = np.zeros_like(members)
+    for label, domain in enumerate(jax_ep.nvlink_domains() or ()):
+        labels[np.isin(members, domain)] = label
+    labels = np.moveaxis(labels, mesh.axis_names.index("ep"), -1).reshape(-1, mesh.shape["ep"])
+    return (labels[:, :, None] == labels[:, None]).all(axis=0)
+
+
 class Ranks:
     """A group of ranks on `axis_name`. The mesh's other axes repeat the same work."""
 

@@ -11,7 +11,7 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import jax_ep
-from tests.harness import Ranks, assert_close, draw_ids, draw_integers, place
+from tests.harness import Ranks, assert_close, draw_ids, draw_integers, find_neighbours, place
 from tests.suite.test_moe import jit, pulled_back
 from tests.suite.test_moe_shapes import HIDDEN, Case, both_axis_types, make_mesh
 from tests.suite.test_rounds import scale_rows
@@ -59,7 +59,10 @@ def granite_routing():
 
 @pytest.mark.full
 def test_one_spare_expert_evens_out_real_routing_and_leaves_even_routing_alone(backend):
-    run = measure(Ranks.exactly(8, backend), 32, spare_experts=1)
+    ranks = Ranks.exactly(8, backend)
+    if not find_neighbours(ranks.mesh).all():
+        pytest.skip("needs 8 ranks in one NVLink domain")
+    run = measure(ranks, 32, spare_experts=1)
     for ids in granite_routing():
         load = run(ids)
         assert load.expert_counts.reshape(8, 4).sum(axis=1).max() > 1.25 * 8192
@@ -96,9 +99,13 @@ def test_borrowed_experts_give_the_same_results_and_gradients(backend, names, ax
         arrays = case.place(P(tuple(n for n in names if n != tensor)), P("ep", tensor))
         actual, load = jit(passes)(*arrays)
     assert_close(actual, case.wanted())
-    rows = whole(load.rank_rows)
-    assert rows.max() <= 1.2 * rows.mean()
-    assert (whole(load.rounds) > 1) == ("capacity" in options)
+    rows, neighbours = whole(load.rank_rows), find_neighbours(mesh)
+    for domain in neighbours:
+        assert rows[domain].max() <= 1.2 * rows[domain].mean()
+    if "capacity" in options:
+        assert whole(load.rounds) > 1
+    elif neighbours.all():  # Otherwise rank 0's domain keeps all the rows.
+        assert whole(load.rounds) == 1
 
 
 @pytest.mark.full
@@ -152,7 +159,9 @@ def test_copies_share_an_experts_entries_and_a_new_placement_compiles_nothing(ba
             slots[slots == 1] = -1
         shares = np.where(slots >= 0, counts[slots] / (slots[:, None] == slots).sum(axis=1), 0)
         wanted = shares.reshape(ranks.size, -1).sum(axis=1)
-        np.testing.assert_allclose(run(ids, slots).rank_rows, wanted, atol=ranks.size)
+        load = run(ids, slots)
+        if find_neighbours(ranks.mesh).all():  # Otherwise tokens prefer a near copy.
+            np.testing.assert_allclose(load.rank_rows, wanted, atol=ranks.size)
 
 
 @both_axis_types

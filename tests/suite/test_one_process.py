@@ -30,6 +30,7 @@ def gpus(monkeypatch):
     if not isinstance(transport, PeerAccess) or len(transport.gpus) < 4:
         pytest.skip("needs one process with four GPUs")
     monkeypatch.setenv("JAX_EP_WORKSPACE_BYTES", str(WORKSPACE_BYTES))
+    monkeypatch.delenv("JAX_EP_RANKS_PER_NVLINK_DOMAIN", raising=False)
     jax_ep.shutdown()
     selection._warn_once.cache_clear()
     with session.using(make_transport):

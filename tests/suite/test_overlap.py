@@ -13,7 +13,14 @@ import jax_ep
 from jax_ep.runtime import build
 from jax_ep.runtime.native import KernelsUnavailable
 from tests import host_kernels
-from tests.harness import Ranks, assert_same_bits, check_all_passes, draw_ids, draw_integers
+from tests.harness import (
+    Ranks,
+    assert_same_bits,
+    check_all_passes,
+    draw_ids,
+    draw_integers,
+    find_neighbours,
+)
 
 # Off Hopper, the products are loops.
 pytestmark = pytest.mark.filterwarnings("ignore:jax_ep.grouped_matmul .* need a Hopper")
@@ -150,6 +157,8 @@ def test_moe_mlp_has_a_product_during_all_but_three_exchanges(backend, configure
     ranks = Ranks.all(backend)
     if ranks.size == 1 or jax.local_devices()[0].compute_capability != "9.0":
         pytest.skip("needs several ranks on Hopper")
+    if spare and find_neighbours(ranks.mesh).sum() == ranks.size:
+        pytest.skip("needs two ranks in one NVLink domain")
     configure(overlap=True)
     options = {"capacity_factor": 1e9, "spare_experts": spare, "compute_dtype": dtype}
     text = lower_mlp(ranks, draw_mlp(ranks), **options).compile().as_text()

@@ -93,7 +93,7 @@ def test_a_tokens_bits_depend_on_nothing_else(backend):
     ids = random.integers(0, num_experts, (*shape, top_k), np.int32)
     x = random.standard_normal((*shape, hidden)).astype(BF16)
     weights = random.standard_normal((*shape, top_k), np.float32)
-    w = ranks.place((random.standard_normal((ranks.size, 4, hidden, hidden)) / 8).astype(BF16))
+    w = (random.standard_normal((ranks.size, 4, hidden, hidden)) / 8).astype(BF16)
 
     def make_layer(**options):
         def layer(ids, x, weights, w):
@@ -101,10 +101,13 @@ def test_a_tokens_bits_depend_on_nothing_else(backend):
             return y.astype(jnp.float32), load.rounds  # XLA would like to skip the rounding.
 
         program = jax.jit(ranks.shard(layer))
-        return lambda *arrays: program(*map(ranks.place, arrays), w)
+        return lambda *arrays: program(*map(ranks.place, (*arrays, w)))
 
     alone, _ = make_layer(capacity_factor=1e9)(ids[:, :2], x[:, :2], weights[:, :2])
-    assert np.isfinite(own_part(alone)).all() and own_part(alone).all()
+    chosen = w.reshape(-1, hidden, hidden)[ids[:, :2]].astype(float)
+    rows = np.tanh(x[:, :2, None, None].astype(float) @ chosen) @ chosen
+    wanted = np.einsum("rtk,rtkh->rth", weights[:, :2], rows.squeeze(3))
+    assert_close(alone, wanted, 16 * float(jnp.finfo(BF16).eps))
     layer, is_watched = make_layer(capacity_factor=0.7), (np.arange(num_tokens) < 2)[:, None]
     seen = set()
     for others in -1, ids, ids % 2:
