@@ -17,9 +17,10 @@ def place(array, mesh, spec):
 
 def find_neighbours(mesh):
     """bool [R, R]: whether two ranks along "ep" share an NVLink domain in every group."""
-    members = np.vectorize(jax.devices().index)(mesh.devices)
     if jax.process_count() > 1:
         members = np.vectorize(lambda device: device.process_index)(mesh.devices)
+    else:
+        members = np.vectorize(jax.devices().index)(mesh.devices)
     labels = np.zeros_like(members)
     for label, domain in enumerate(jax_ep.nvlink_domains() or ()):
         labels[np.isin(members, domain)] = label
