@@ -211,7 +211,8 @@ def test_the_test_notices_when(name, broken, monkeypatch):
         assert run_sanitized(broken, "schedules", "0", "5") == "passed\n"
         return
     mode = "random" if name in IN_ANY_DOMAIN else "rings" if name in WITH_RINGS else "schedules"
-    output = run_sanitized(broken, mode, "0", "400", "3")
-    # An overwritten flag corrupts nothing, but is waited for in vain.
+    # An overwritten flag corrupts nothing, but is waited for in vain, so that wait is cut short.
+    # The others keep the usual timeout: on a busy machine, sound code waits for seconds too.
     is_lost_flag = name == "flags have a single buffer"
+    output = run_sanitized(broken, mode, "0", "400", *(["3"] if is_lost_flag else []))
     assert re.search("failed on rank" if is_lost_flag else "data race|differs at|outlived", output)
