@@ -26,7 +26,8 @@ JAX_EP_COLD bool poll_word(const Call& call, uint64_t& word, int num_ignored_bit
   const uint64_t start = now_ns();
   for (uint32_t polls = 1; SystemAtomic::peek(word) >> num_ignored_bits != wanted; ++polls) {
     pause();
-    if (polls % 32 != 0) continue;
+    // With fewer lanes, each has more waits to abandon before its peers' roll call ends.
+    if (polls % Warp::kLanes != 0) continue;
     const uint64_t hello = peek_hello(group, peer, stamp), waited_ns = ns_since(start);
     if (peer != group.rank) {
       group.peer_state(peer).waiting.extend(start, start + waited_ns);
