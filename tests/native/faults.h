@@ -76,6 +76,23 @@ inline void test_a_missing_rank_is_named(const Labels& labels, Operation operati
   incident.expect_poisoned(2, operation);
 }
 
+// Rank 2 turns up while the others look for who is missing, so that they can blame nobody.
+inline void test_a_rank_just_too_late_shows_as_a_timeout(const Labels& labels) {
+  Incident incident(labels, kSecondNs / 2);
+  const uint64_t yes = 1;
+  const int64_t offset = Mailbox::offset(2) + offsetof(Mailbox, has_given_up);
+  for (int rank : {0, 1, 3}) {
+    incident.rig->copy(incident.rig->endpoint(rank).workspaces[rank] + offset, &yes, sizeof yes);
+  }
+  incident.rig->run([&](int rank) {
+    if (rank != 2) incident.layers[rank].run(Operation::kDispatch);
+  });
+  for (int rank : {0, 1, 3}) {
+    incident.expect_report(rank, "timeout_s=0.5");
+    incident.expect_poisoned(rank, Operation::kDispatch);
+  }
+}
+
 inline void test_other_shapes_are_refused(const Labels& labels, Operation operation) {
   Incident incident(labels, 30 * kSecondNs);
   incident.layers[1].routing.num_tokens -= 1;
@@ -309,6 +326,7 @@ inline void test_faults(const Labels& labels) {
     test_other_shapes_are_refused(labels, operation);
   }
   test_a_rank_that_dies_after_its_hello_is_named(labels, Operation::kDispatch);
+  test_a_rank_just_too_late_shows_as_a_timeout(labels);
   test_another_order_is_refused(labels);
   test_a_closed_workspace_is_refused(labels);
   test_overlapping_operations_are_refused(labels);

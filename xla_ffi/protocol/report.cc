@@ -67,6 +67,9 @@ std::string read_report(Report& report, const char* noun) {
       if (report.blamed_process >= 0) {
         text << ". The cause is " << name_process(report, report.blamed_process, noun)
              << ", which failed first or did not answer within timeout_s=" << timeout_s;
+      } else {
+        text << ". Unless another rank's error names a cause, a rank came just after timeout_s="
+             << timeout_s << " had run out";
       }
       text << ".";
       break;
