@@ -87,7 +87,7 @@ def test_one_spare_expert_evens_out_real_routing_and_leaves_even_routing_alone(b
 )
 def test_borrowed_experts_give_the_same_results_and_gradients(backend, names, axis_type, options):
     mesh = make_mesh(names, axis_type)
-    case = Case(backend, mesh, (2 * mesh.size, 3))
+    case = Case(backend, mesh, (4 * mesh.size, 3))
     case.ids = np.where(case.ids == 2, 4 * case.num_experts, case.ids)  # Rank 0 gets all the rest.
 
     def passes(*arrays):
